@@ -1,0 +1,1 @@
+"""Frequencies, and the cosine and sine tables built from them."""
