@@ -1,0 +1,6 @@
+"""From a model's config to an op's constructor keywords. Nothing here imports transformers."""
+
+from rope_kernels.configs.options import fused_options, rope_options, tail_options
+from rope_kernels.configs.source import ConfigSource
+
+__all__ = ["ConfigSource", "fused_options", "rope_options", "tail_options"]

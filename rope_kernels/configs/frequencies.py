@@ -1,0 +1,147 @@
+"""Reads a layer's theta and scaling."""
+
+from collections.abc import Callable
+from typing import Any
+
+from rope_kernels.checks.options import finite, flag, one_of, positive
+from rope_kernels.configs.layers import Layer
+from rope_kernels.configs.section import agreed, count, list_of, missing, text
+from rope_kernels.tables.frequencies import Frequencies
+from rope_kernels.tables.scalings import (
+    DynamicNTK,
+    Linear,
+    Llama3,
+    LongRoPE,
+    Proportional,
+    Scaling,
+    YaRN,
+    yarn_amplitude,
+)
+
+CONTEXT_KEYS = ("max_position_embeddings", "n_positions")
+_TYPE_KEYS = ("rope_type", "type", "scaling_rope_type", "scaling_type")
+_ORIGINAL_CONTEXT = "original_max_position_embeddings"
+
+
+def type_names(layer: Layer) -> dict[str, str]:
+    """Return the scaling's name as each key spells it, by the key's path."""
+    return {layer.rope.path(key): name for key in _TYPE_KEYS if (name := layer.rope.get(text, key)) is not None}
+
+
+def rotary_fraction(layer: Layer) -> tuple[str, float] | None:
+    """Return the key that gives the rotating share of a head, and its value."""
+    keys = ("partial_rotary_factor", "rotary_pct")
+    for section in (layer.rope, layer.config):
+        if (fraction := section.get(positive, *keys)) is not None:
+            name = section.path(next(filter(section.has, keys)))
+            if fraction > 1:
+                raise ValueError(f"{name} must be at most 1, got {fraction}")
+            return name, fraction
+    return None
+
+
+def read_frequencies(layer: Layer, max_positions: int) -> Frequencies:
+    if layer.family.learned_frequencies:
+        raise ValueError(
+            f"model_type {layer.model_type!r} learns its frequencies, so its config does not give the table. "
+            "Pass frequencies=None, and the model's table to execute."
+        )
+    scaling = _READERS[_scaling_type(layer)](layer, max_positions)
+    return Frequencies(_theta(layer), scaling)
+
+
+def _theta(layer: Layer) -> float:
+    keys = ("rope_theta", "rotary_emb_base") if layer.theta_key == "rope_theta" else (layer.theta_key,)
+    return (
+        layer.rope.get(positive, "rope_theta")
+        or layer.family.theta
+        or layer.config.require(positive, *keys, override="frequencies")
+    )
+
+
+def _scaling_type(layer: Layer) -> str:
+    synonyms = {"su": "longrope", **({"yarn": "longrope"} if layer.family.yarn_means_longrope else {})}
+    names = {path: one_of(path, name, (*_READERS, "su", "mrope")) for path, name in type_names(layer).items()}
+    # "mrope" is about positions, and leaves the scaling to any other key.
+    name = agreed({path: synonyms.get(name, name) for path, name in names.items() if name != "mrope"})
+    if name is None and any(map(layer.rope.has, ("factor", "alpha", "short_factor", "long_factor"))):
+        raise missing(layer.rope.path("rope_type"), "frequencies")
+    return name or "default"
+
+
+def _number(layer: Layer, key: str) -> float:
+    return layer.rope.require(positive, key, override="frequencies")
+
+
+def _context(layer: Layer) -> int:
+    return layer.config.require(count, *CONTEXT_KEYS, override="frequencies")
+
+
+def _original_context(layer: Layer) -> int:
+    sections = (layer.rope, layer.config)  # Phi-3 keeps it at the top level.
+    length = agreed({section.path(_ORIGINAL_CONTEXT): section.get(count, _ORIGINAL_CONTEXT) for section in sections})
+    if length is None:
+        raise missing(layer.rope.path(_ORIGINAL_CONTEXT), "frequencies")
+    return length
+
+
+def _dynamic(layer: Layer, max_positions: int) -> Scaling:
+    if layer.rope.get(finite, "alpha"):
+        return DynamicNTK(alpha=_number(layer, "alpha"))
+    return DynamicNTK(factor=_number(layer, "factor"), original_max_positions=_context(layer))
+
+
+def _llama3(layer: Layer, max_positions: int) -> Scaling:
+    return Llama3(
+        factor=_number(layer, "factor"),
+        original_max_positions=_original_context(layer),
+        low_freq_factor=_number(layer, "low_freq_factor"),
+        high_freq_factor=_number(layer, "high_freq_factor"),
+    )
+
+
+def _yarn(layer: Layer, max_positions: int) -> Scaling:
+    rope, original = layer.rope, _original_context(layer)
+    # transformers reads a null factor, unlike an absent one, as the ratio of the two context lengths.
+    is_null = "factor" in rope.values and not rope.has("factor")
+    factor = _context(layer) / original if is_null else _number(layer, "factor")
+
+    amplitude = rope.get(positive, "attention_factor")
+    mscale, mscale_all_dim = rope.get(finite, "mscale"), rope.get(finite, "mscale_all_dim")
+    if amplitude is None and layer.is_deepseek_v4:
+        amplitude = 1.0
+    elif amplitude is None and mscale and mscale_all_dim:
+        amplitude = yarn_amplitude(factor, mscale) / yarn_amplitude(factor, mscale_all_dim)
+
+    optional: dict[str, Any] = {key: beta for key in ("beta_fast", "beta_slow") if (beta := rope.get(finite, key))}
+    if rope.has("truncate"):
+        optional["truncate"] = rope.get(flag, "truncate")
+    return YaRN(factor=factor, original_max_positions=original, amplitude=amplitude, **optional)
+
+
+def _longrope(layer: Layer, max_positions: int) -> Scaling:
+    rope, original = layer.rope, _original_context(layer)
+    mscale_key = "long_mscale" if max_positions > original else "short_mscale"  # Phi-3.5-MoE's amplitudes.
+    return LongRoPE(
+        factor=rope.get(positive, "factor") or _context(layer) / original,
+        original_max_positions=original,
+        short_factors=rope.require(list_of(positive), "short_factor", override="frequencies"),
+        long_factors=rope.require(list_of(positive), "long_factor", override="frequencies"),
+        amplitude=rope.get(positive, "attention_factor", mscale_key),
+    )
+
+
+def _proportional(layer: Layer, max_positions: int) -> Scaling:
+    stated = rotary_fraction(layer)
+    return Proportional(fraction=stated[1] if stated else 1.0, factor=layer.rope.get(positive, "factor") or 1.0)
+
+
+_READERS: dict[str, Callable[[Layer, int], Scaling | None]] = {
+    "default": lambda layer, max_positions: None,
+    "linear": lambda layer, max_positions: Linear(factor=_number(layer, "factor")),
+    "dynamic": _dynamic,
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+    "proportional": _proportional,
+}

@@ -1,0 +1,118 @@
+"""Reads a layer's heads, which of their channels turn, and how those are paired and positioned."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from rope_kernels.checks.options import flag, integer
+from rope_kernels.configs.frequencies import rotary_fraction, type_names
+from rope_kernels.configs.layers import Layer
+from rope_kernels.configs.section import agreed, count, list_of, missing
+
+_HEAD_COUNT_KEYS = ("num_attention_heads", "n_head", "n_heads")
+_HIDDEN_SIZE_KEYS = ("hidden_size", "n_embd", "d_model")
+
+
+def is_latent(layer: Layer) -> bool:
+    """Whether this is MLA, where the rotating channels are a slice apart from the rest of the head."""
+    return layer.family.latent or (layer.config.has("qk_rope_head_dim") and not layer.is_deepseek_v4)
+
+
+def turns_last_channels(layer: Layer) -> bool:
+    return layer.is_deepseek_v4 or is_latent(layer)
+
+
+def num_heads(layer: Layer) -> int:
+    return layer.config.require(count, *_HEAD_COUNT_KEYS, override="num_heads")
+
+
+def num_kv_heads(layer: Layer, overrides: Mapping[str, Any]) -> int:
+    config = layer.config
+    if turns_last_channels(layer):
+        return 1
+    if config.get(flag, "multi_query") and not config.get(flag, "new_decoder_architecture"):  # Falcon-7B.
+        return 1
+    if stated := config.get(count, "num_key_value_heads", "num_kv_heads"):
+        return stated
+    if layer.family.states_heads and "num_key_value_heads" not in config.values:
+        raise missing(config.path("num_key_value_heads"), "num_kv_heads")
+    # Without grouping, K has as many heads as Q, also in a tensor-parallel shard.
+    return integer("num_heads", overrides["num_heads"]) if "num_heads" in overrides else num_heads(layer)
+
+
+def head_dim(layer: Layer) -> int:
+    """Return the width of a head, which for MLA is the slice that turns."""
+    width = _stated_head_dim(layer)
+    if width is not None:
+        return width
+    config = layer.config
+    if is_latent(layer):
+        raise missing(config.path("qk_rope_head_dim"), "head_dim")
+    derivation = "" if layer.family.states_heads else " (nor hidden_size and num_attention_heads)"
+    raise missing(config.path("head_dim") + derivation, "head_dim")
+
+
+def whole_head_dim(layer: Layer) -> int:
+    """Return the width of a Q head, with the channels that MLA does not turn."""
+    still = layer.config.require(count, "qk_nope_head_dim", override="head_dim") if is_latent(layer) else 0
+    return still + head_dim(layer)
+
+
+def _stated_head_dim(layer: Layer) -> int | None:
+    config = layer.config
+    if is_latent(layer):
+        return config.get(count, "qk_rope_head_dim")
+    if config.has("head_dim") or layer.family.states_heads:
+        return config.get(count, "head_dim")
+    hidden_size, heads = config.get(count, *_HIDDEN_SIZE_KEYS), config.get(count, *_HEAD_COUNT_KEYS)
+    return hidden_size // heads if hidden_size and heads else None
+
+
+def rotary_dim(layer: Layer, op_head_dim: int) -> int:
+    """Return how many channels turn. A partial width stays the model's when `head_dim` is overridden."""
+    config = layer.config
+    if is_latent(layer):
+        return _stated_head_dim(layer) or op_head_dim
+    if "proportional" in type_names(layer).values():  # Its fraction zeroes frequencies and narrows nothing.
+        return op_head_dim
+
+    model_head_dim = _stated_head_dim(layer) or op_head_dim
+    claims = {config.path(key): config.get(count, key) for key in ("rotary_dim", "qk_rope_head_dim")}
+    if stated := rotary_fraction(layer):
+        name, fraction = stated
+        claims[f"{name} ({fraction} of {model_head_dim})"] = int(model_head_dim * fraction)
+    width = agreed(claims)
+    if width is None and layer.is_deepseek_v4:
+        raise missing(config.path("qk_rope_head_dim"), "rotary_dim")
+    if width is None:
+        width = int(model_head_dim * (layer.family.rotary_fraction or 1))
+    return op_head_dim if width == model_head_dim else width
+
+
+def interleaved(layer: Layer) -> bool:
+    stated = layer.config.get(flag, "rope_interleave")
+    if stated is not None and layer.family.reads_rope_interleave:
+        return stated
+    return bool(agreed({layer.config.path("rope_interleave"): stated, _by_type(layer): layer.family.interleaved}))
+
+
+def mrope_section(layer: Layer) -> tuple[int, ...] | None:
+    if layer.family.other_mrope:
+        raise ValueError(
+            f"model_type {layer.model_type!r} has an MRoPE that is neither chunked nor interleaved. "
+            "For text alone, pass mrope_section=None."
+        )
+    section = layer.rope.get(list_of(partial(count, minimum=0)), "mrope_section") or layer.family.mrope_section
+    if section is None and "mrope" in type_names(layer).values():
+        raise missing(layer.rope.path("mrope_section"), "mrope_section")
+    return section
+
+
+def mrope_interleaved(layer: Layer) -> bool:
+    fixed = layer.family.mrope_interleaved if layer.family.mrope_section else None
+    stated = layer.rope.get(flag, "mrope_interleaved")
+    return bool(agreed({layer.rope.path("mrope_interleaved"): stated, _by_type(layer): fixed}))
+
+
+def _by_type(layer: Layer) -> str:
+    return f"model_type {layer.model_type!r}"

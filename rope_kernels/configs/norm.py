@@ -1,0 +1,45 @@
+"""Reads the norm that a layer applies to Q, K and V."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rope_kernels.checks.options import flag, positive
+from rope_kernels.configs.families import UNLISTED, Norm
+from rope_kernels.configs.layers import Layer
+
+_NORM_SWITCHES = ("use_qk_norm", "qk_norm", "qk_layernorm")
+_EPS_KEYS = ("rms_norm_eps", "norm_eps")
+
+
+def norm_options(layer: Layer, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the fused op's norm keywords, leaving out those that would have no effect."""
+    norm = layer.family.norm
+    qk_norm = overrides["qk_norm"] if "qk_norm" in overrides else _has_qk_norm(layer)
+    # The normalized V is written to the cache and nowhere else.
+    v_norm = overrides.get("v_norm", layer.family.v_norm and overrides.get("cache_dtype") is not None)
+    options = {"qk_norm": qk_norm, "v_norm": v_norm}
+    if qk_norm:
+        options["norm_weights"] = overrides.get("norm_weights", norm is not Norm.WEIGHTLESS)
+        options["weight_offset"] = 1.0 if options["norm_weights"] and norm is Norm.ONE_PLUS_WEIGHT else 0.0
+    if (qk_norm or v_norm) and "eps" not in overrides:
+        options["eps"] = layer.config.require(positive, *_EPS_KEYS, override="eps")
+    return options
+
+
+def _has_qk_norm(layer: Layer) -> bool:
+    config, family = layer.config, layer.family
+    if family is UNLISTED:
+        for key in _NORM_SWITCHES:
+            if config.values.get(key):
+                raise ValueError(
+                    f"config sets {config.path(key)}, but the norm of model_type {layer.model_type!r} is not known. "
+                    "Pass qk_norm=, and weight_offset= if it is not 0."
+                )
+    if family.norm_switch and not config.require(flag, family.norm_switch, override="qk_norm"):
+        return False
+    if family.norm is Norm.OTHER:
+        raise ValueError(
+            f"model_type {layer.model_type!r} does not normalize Q and K as the fused op does, head by head before "
+            "the rotation. Pass qk_norm=False and apply the model's norm yourself."
+        )
+    return family.norm is not Norm.NONE
