@@ -211,7 +211,14 @@ def test_longrope_with_an_amplitude_for_each_length():
 
 def test_both_spellings_may_stand_together_if_they_agree():
     config = sample("phi-3-tiny")
-    config["rope_parameters"] = without(config["rope_scaling"], "type") | {"type": "longrope"}
+    config["rope_parameters"] = config["rope_scaling"] | {"type": "su"}
+    assert read(config) == read(sample("phi-3-tiny"))
+
+
+@pytest.mark.parametrize("name", ["su", "yarn"])
+def test_phi_3s_old_names_for_longrope(name):
+    config = sample("phi-3-tiny")
+    config["rope_scaling"]["type"] = name
     assert read(config) == read(sample("phi-3-tiny"))
 
 
