@@ -1,0 +1,62 @@
+"""CuTe DSL kernels for rotary embeddings and gated activations. The names exported here are the public API."""
+
+from rope_kernels.compiler import Artifact
+from rope_kernels.forward import Forward
+from rope_kernels.functional.activations import (
+    fatrelu_and_mul,
+    gelu_and_mul,
+    gelu_fast,
+    gelu_new,
+    gelu_quick,
+    gelu_tanh_and_mul,
+    mul_and_silu,
+    relu_squared,
+    silu_and_mul,
+    silu_and_mul_with_clamp,
+    situ_and_mul,
+    swigluoai_and_mul,
+    swiglustep_and_mul,
+)
+from rope_kernels.functional.rotary import rotary_embedding, tail_rope, vision_rope
+from rope_kernels.ops.activation import ActivationForward
+from rope_kernels.ops.fused import FusedRoPEForward
+from rope_kernels.ops.rope import RoPEForward
+from rope_kernels.ops.tail import TailRoPEForward
+from rope_kernels.ops.vision import VisionRoPEForward
+from rope_kernels.tables.frequencies import Frequencies
+from rope_kernels.tables.grid import grid_positions
+from rope_kernels.tables.scalings import DynamicNTK, Linear, Llama3, LongRoPE, Proportional, YaRN
+
+__all__ = [
+    "ActivationForward",
+    "Artifact",
+    "DynamicNTK",
+    "Forward",
+    "Frequencies",
+    "FusedRoPEForward",
+    "Linear",
+    "Llama3",
+    "LongRoPE",
+    "Proportional",
+    "RoPEForward",
+    "TailRoPEForward",
+    "VisionRoPEForward",
+    "YaRN",
+    "fatrelu_and_mul",
+    "gelu_and_mul",
+    "gelu_fast",
+    "gelu_new",
+    "gelu_quick",
+    "gelu_tanh_and_mul",
+    "grid_positions",
+    "mul_and_silu",
+    "relu_squared",
+    "rotary_embedding",
+    "silu_and_mul",
+    "silu_and_mul_with_clamp",
+    "situ_and_mul",
+    "swigluoai_and_mul",
+    "swiglustep_and_mul",
+    "tail_rope",
+    "vision_rope",
+]

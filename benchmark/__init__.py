@@ -1,0 +1,1 @@
+"""Times every op beside its peers. Run it with `python -m benchmark`."""

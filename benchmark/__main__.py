@@ -1,0 +1,94 @@
+"""Time every op beside its peers, and print each case's ratio to the fastest one."""
+
+import argparse
+import os
+import subprocess
+import time
+from dataclasses import replace
+from datetime import date
+from pathlib import Path
+
+import torch
+
+from benchmark import peers, results, runner
+from benchmark.suites import SUITES
+from benchmark.workload import COPY, OURS, Workload
+
+
+def parser() -> argparse.ArgumentParser:
+    options = argparse.ArgumentParser(prog="python -m benchmark", description=__doc__)
+    options.add_argument("--suite", nargs="+", choices=SUITES, help="only these ops")
+    options.add_argument("--filter", default="", metavar="TEXT", help="only workloads whose label contains this")
+    options.add_argument("--tokens", nargs="+", type=int, help="only these of each workload's token counts")
+    options.add_argument("--quick", action="store_true", help="a few workloads of each op, at two sizes")
+    options.add_argument("--list", action="store_true", help="list the selected cases, and time nothing")
+    options.add_argument("--output", type=Path, metavar="FILE", help="write the results here, as JSON")
+    options.add_argument("--commit", help="the commit to record, outside a git checkout")
+    options.add_argument("--jobs", type=int, default=min(16, os.cpu_count() or 1), help="processes that compile")
+    return options
+
+
+def select(options: argparse.Namespace) -> list[Workload]:
+    selected = []
+    for suite in options.suite or SUITES:
+        for workload in SUITES[suite]:
+            tokens = tuple(count for count in workload.tokens if not options.tokens or count in options.tokens)
+            if options.quick:
+                tokens = tuple(count for count in tokens if count in (tokens[0], 4096))
+            representative = workload.between_gemms or options.filter or not options.quick
+            if tokens and representative and options.filter.lower() in workload.label.lower():
+                selected.append(replace(workload, tokens=tokens))
+    return selected
+
+
+def current_commit() -> str:
+    try:
+        command = ["git", "describe", "--always", "--dirty"]
+        return subprocess.check_output(command, cwd=Path(__file__).parent, text=True, stderr=subprocess.DEVNULL).strip()
+    except (OSError, subprocess.CalledProcessError):
+        return "unknown"
+
+
+def print_table(cases: list[results.Case]) -> None:
+    print(f"{'case':<56}{'tokens':>7}{'µs':>9}{'copy':>9}{'peer':>9}{'ratio':>7}  fastest peer")
+    for case in cases:
+        times, peer = case.times(), case.fastest_peer()
+        figures = "".join(f"{times[name]:>9.2f}" for name in (OURS, COPY, peer))
+        print(f"{case.suite + ' ' + case.label:<56}{case.tokens:>7}{figures}{case.speedup():>7.2f}  {peer}")
+    for line in sorted({f"{name}: {reason}" for case in cases for name, reason in case.left_out.items()}):
+        print(f"left out of some cases: {line}")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    command = parser()
+    options = command.parse_args(arguments)
+    workloads = select(options)
+    if not workloads:
+        command.error("no case matches: --list alone shows them all")
+    if options.list:
+        for workload in workloads:
+            print(workload.suite, workload.label, list(workload.tokens))
+        return
+    if options.jobs < 1:
+        command.error(f"--jobs must be at least 1, got {options.jobs}")
+    if options.output and (options.output.is_dir() or not options.output.parent.is_dir()):
+        command.error(f"--output must be a file in an existing folder, got {options.output}")
+    if not torch.cuda.is_available():
+        command.error("the benchmark needs a CUDA device")
+    start = time.monotonic()
+    cases = runner.run(workloads, blocks=5 if options.quick else 9, jobs=options.jobs)
+    if options.output:
+        run = {
+            "device": torch.cuda.get_device_name(),
+            "cuda": torch.version.cuda,
+            "versions": peers.versions(),
+            "commit": options.commit or current_commit(),
+            "date": date.today().isoformat(),
+            "seconds": round(time.monotonic() - start),
+        }
+        results.save(options.output, run, cases)
+    print_table([results.Case(**case) for case in cases])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,139 @@
+"""Checks each provider's output on one case, then takes the four measures."""
+
+import gc
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from benchmark import timing
+from benchmark.timing import Timer, Work
+from benchmark.workload import COPY, EAGER, EMPTY, OURS, Buffers, Call, Provider, Workload, random, unwritten
+
+BYTES_PER_GRAPH = 600e6
+MAX_LAUNCHES = 100
+HIDDEN_SIZE = 4096
+MAX_GEMM_TOKENS = 4096
+
+
+def warm_up(workload: Workload) -> None:
+    """Let every provider compile. A prefill size goes first, since torch.compile tunes for the first it sees."""
+    torch._dynamo.config.recompile_limit = 256
+    torch._dynamo.config.automatic_dynamic_shapes = False
+    for tokens in sorted({min(max(workload.tokens), 1024), min(workload.tokens)}, reverse=True):
+        valid_providers(workload, workload.providers(), tokens, "cuda")
+    torch.cuda.empty_cache()
+
+
+def valid_providers(
+    workload: Workload, providers: Mapping[str, Provider], tokens: int, device: str
+) -> tuple[dict[str, Provider], dict[str, str]]:
+    """The providers that give the right result, and for each of the others why it is left out."""
+    valid, left_out = {}, {}
+    torch.manual_seed(0)
+    expected = workload.expected(workload.buffers(tokens, device))
+    for name, provider in providers.items():
+        torch.manual_seed(0)
+        buffers = workload.buffers(tokens, device)
+        if hasattr(buffers, "out"):
+            buffers.out.fill_(torch.nan)
+        try:
+            _require_close(provider(buffers)(), expected)
+            valid[name] = provider
+        except Exception as error:
+            if name == OURS:
+                raise
+            reason = "missing" if isinstance(error, ImportError) else f"{type(error).__name__}: {error}"
+            left_out[name] = " ".join(reason.split())[:160]
+    return valid, left_out
+
+
+def measure(workload: Workload, tokens: int, blocks: int) -> dict[str, Any]:
+    gc.disable()  # a collection would land in a host time, or free a graph during a capture
+    try:
+        with torch.cuda.stream(_stream()):
+            return _measure(workload, tokens, blocks)
+    finally:
+        gc.enable()
+        torch.cuda.empty_cache()
+
+
+def _measure(workload: Workload, tokens: int, blocks: int) -> dict[str, Any]:
+    providers, left_out = valid_providers(workload, workload.providers(), tokens, "cuda")
+    size = workload.bytes_moved(tokens)
+    launches = int(min(MAX_LAUNCHES, max(2, BYTES_PER_GRAPH // size)))
+    sets = [workload.buffers(tokens, "cuda") for _ in range(launches)]
+    calls: dict[str, Sequence[Work]] = {name: [bind(buffers) for buffers in sets] for name, bind in providers.items()}
+    # Eager PyTorch is many kernels a call and never near the best, so a shorter graph serves.
+    calls[EAGER] = calls[EAGER][: max(1, launches // 10)]
+    first = {name: bound[0] for name, bound in calls.items()}
+    calls |= _limits(size, launches)
+    timers = {
+        "warm": {name: timing.gpu_timer(bound[:1] * len(bound), cold=False) for name, bound in calls.items()},
+        "cold": {name: timing.gpu_timer(bound, cold=True) for name, bound in calls.items()},
+        "replay": {name: timing.replay_timer(call) for name, call in first.items()},
+        "host": {name: timing.host_timer(call, min(20, len(calls[name]))) for name, call in first.items()},
+    }
+    case = {"suite": workload.suite, "label": workload.label, "tokens": tokens, "bytes": size, "left_out": left_out}
+    for kind, group in timers.items():
+        samples = timing.paired(group, blocks if kind in ("warm", "cold") else min(blocks, 5))
+        case[kind] = figures = {name: timing.summarize(times) for name, times in samples.items()}
+        if COPY in figures:
+            figures[COPY] = min(figures[COPY], figures.pop("negation"))
+    if workload.between_gemms and tokens <= MAX_GEMM_TOKENS:
+        added = between_gemms(
+            {name: bind(sets[0]) for name, bind in providers.items() if name != EAGER}, sets[0], 3 * blocks
+        )
+        case["gemms"] = {name: timing.summarize(times) for name, times in added.items()}
+    return case
+
+
+def between_gemms(calls: Mapping[str, Call], buffers: Buffers, blocks: int) -> dict[str, list[float]]:
+    """The time that each call adds between the GEMM that writes its input and the one that reads its output."""
+    tokens, width = buffers.x.shape
+    hidden, up = random(tokens, HIDDEN_SIZE, device="cuda"), random(width, HIDDEN_SIZE, device="cuda") / 64
+    outputs = next(iter(calls.values()))()
+    down, result = random(HIDDEN_SIZE, outputs[0][0].numel(), device="cuda"), torch.empty_like(hidden)
+
+    def layer(call: Call) -> None:
+        torch.mm(hidden, up.T, out=buffers.x)
+        torch.mm(call()[0].flatten(1), down.T, out=result)
+
+    timers: dict[str, Timer] = {}
+    for name, call in {**calls, "": lambda: outputs}.items():
+        layer(call)
+        timers[name] = timing.gpu_timer([partial(layer, call)] * (8 if tokens <= 256 else 2), cold=False)
+    samples = timing.paired(timers, blocks)
+    alone = samples.pop("")
+    return {name: [time - base for time, base in zip(times, alone, strict=True)] for name, times in samples.items()}
+
+
+def _limits(size: int, launches: int) -> dict[str, Sequence[Work]]:
+    """Moving as many bytes by torch's copy and by its negation, of which the faster counts, and an empty kernel."""
+    elements = -(-size // 256) * 64
+    pairs = list(
+        zip(random(launches, elements, device="cuda"), unwritten(launches, elements, device="cuda"), strict=True)
+    )
+    limits: dict[str, Sequence[Work]] = {
+        COPY: [partial(target.copy_, source) for source, target in pairs],
+        "negation": [partial(torch.neg, source, out=target) for source, target in pairs],
+        EMPTY: [partial(torch.cuda._sleep, 0)] * MAX_LAUNCHES,
+    }
+    for calls in limits.values():
+        calls[0]()
+    return limits
+
+
+def _require_close(outputs: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> None:
+    """Wide enough for the peers that round their intermediate values, and far too narrow for a wrong result."""
+    for output, wanted in zip(outputs, expected, strict=True):
+        relative = 2**-3 if wanted.element_size() == 1 else 2**-6
+        if not torch.allclose(output.float().reshape(wanted.shape), wanted.float(), rtol=relative, atol=2**-4):
+            raise ValueError("wrong result")
+
+
+@cache
+def _stream() -> torch.cuda.Stream:
+    """A graph cannot be captured on the default stream."""
+    return torch.cuda.Stream()

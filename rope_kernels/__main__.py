@@ -1,0 +1,4 @@
+from rope_kernels.demo.run import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""What `python -m rope_kernels` runs."""

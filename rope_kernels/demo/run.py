@@ -1,0 +1,109 @@
+"""Runs, checks and times each model's op, and prints the table."""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from rope_kernels import compiler
+from rope_kernels.demo.models import MAX_TOKENS, MODELS, Model, Step
+
+LAUNCHES = 50
+
+
+def main(arguments: list[str] | None = None) -> int:
+    argparse.ArgumentParser(
+        prog="python -m rope_kernels",
+        description="Run each op on a real model's geometry, check it and time it. Exits with 1 on a mismatch.",
+    ).parse_args(arguments)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        compiler.require_dsl()
+        if device == "cpu":
+            _compile_all()
+        else:
+            print(f"{torch.cuda.get_device_name()}: BF16, in a CUDA graph replayed on changed inputs")
+        return 0 if _run_all(device) else 1
+    except RuntimeError as error:
+        raise SystemExit(f"error: {error}") from error
+
+
+def _compile_all() -> None:
+    print("No CUDA device. Compiling the kernels without running them, then running the torch backend on the CPU.")
+    for arch in ("sm_90a", "sm_100a"):
+        print(f"{arch}: compiled {sum(len(model.construct().compile(arch)) for model in MODELS)} kernels")
+
+
+def _run_all(device: str) -> bool:
+    print(f"\n{'op':<32}{'prepare s':>10}{'tokens':>8}{'µs':>10}{'GB/s':>8}  check")
+    all_match = True
+    for model in MODELS:
+        start = time.perf_counter()
+        op = model.construct().prepare(device)
+        prepare_seconds = time.perf_counter() - start
+        for tokens in (1, MAX_TOKENS if device == "cuda" else 64):
+            step = model.step(tokens, device)
+            microseconds = _time_on_gpu(op, step) if device == "cuda" else _time_on_cpu(op, step)
+            matches = _matches(model, op, step)
+            all_match &= matches
+            gigabytes = sum(tensor.nbytes for tensor in (*step.inputs, *step.outputs)) / 1e9
+            verdict = "MISMATCH" if not matches else "bit-exact" if model.exact and device == "cuda" else "within 1 ULP"
+            figures = f"{prepare_seconds:>10.2f}{tokens:>8}{microseconds:>10.2f}{gigabytes / microseconds * 1e6:>8.1f}"
+            print(f"{model.name:<32}{figures}  {verdict}")
+    return all_match
+
+
+def _time_on_gpu(op: Any, step: Step) -> float:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(LAUNCHES):
+            step.execute(op)
+
+    def replay() -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+        graph.replay()  # keeps the GPU busy while the timed replay is launched
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return float(1e3 * start.elapsed_time(end) / LAUNCHES)
+
+    return _median_on_new_inputs(step, replay)
+
+
+def _time_on_cpu(op: Any, step: Step) -> float:
+    def call() -> float:
+        start = time.perf_counter()
+        step.execute(op)
+        return 1e6 * (time.perf_counter() - start)
+
+    return _median_on_new_inputs(step, call)
+
+
+def _median_on_new_inputs(step: Step, timed: Callable[[], float]) -> float:
+    samples = []
+    for _ in range(5):
+        for tensor in step.inputs:
+            tensor.normal_()
+        for tensor in step.outputs:
+            tensor.fill_(torch.nan)
+        samples.append(timed())
+    return statistics.median(samples)
+
+
+def _matches(model: Model, op: Any, step: Step) -> bool:
+    """Within one BF16 ULP of float64, with a floor where products cancel, and bit for bit where that is promised."""
+    for output, exact in zip(step.outputs, step.expected(op), strict=True):
+        ulp = torch.exp2(exact.abs().log2().floor() - 7)
+        if not ((output - exact).abs() <= ulp.clamp(min=1e-5)).all():
+            return False
+    if not model.exact or op.backend == "torch":
+        return True
+    from_kernel = [output.clone() for output in step.outputs]
+    step.execute(model.construct().prepare("cuda", backend="torch"))
+    return all(
+        torch.equal(a.view(torch.int16), b.view(torch.int16)) for a, b in zip(from_kernel, step.outputs, strict=True)
+    )

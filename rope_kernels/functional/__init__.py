@@ -1,0 +1,1 @@
+"""One-call functions, which infer the geometry and keep their prepared ops."""

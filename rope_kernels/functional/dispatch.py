@@ -1,0 +1,122 @@
+"""Routes a one-call function to a cached op, or to plain PyTorch where the kernels cannot serve it."""
+
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from rope_kernels.checks.overlap import Aliasing, Extent
+from rope_kernels.checks.tensors import AlignmentError
+from rope_kernels.forward import Forward
+from rope_kernels.plan import MAX_LAYOUTS, Addresses, Tensors, remember, signature
+
+Route = Callable[[Tensors, Addresses, None], None]
+
+
+class Binding(NamedTuple):
+    """How a function's arguments map to an op.
+
+    Attributes:
+        options: The constructor's arguments, less `alignment`.
+        names: The function's name for each tensor, in the order that the op takes them.
+        shapes: The shape that the op takes each tensor in, or None for the one that it has.
+    """
+
+    function: str
+    op: type[Forward]
+    options: dict[str, Any]
+    names: Sequence[str]
+    shapes: Sequence[Sequence[int] | None]
+
+
+# Ops are never evicted, since a CUDA graph may have captured one. Routes only save time.
+_ops: dict[Hashable, Forward] = {}
+_routes: dict[Hashable, Route] = {}
+_warned: set[tuple[str, str]] = set()
+
+
+def dispatch(bind: Callable[..., Binding | None], tensors: Tensors, *options: Hashable) -> None:
+    """Run a call. `bind(tensors, *options)` runs once for each layout, and returns None if there is nothing to do."""
+    layout, addresses = signature(tensors)
+    key = (bind, options, layout, *[address & 15 for address in addresses])
+    route = _routes.get(key)
+    if route is None:
+        binding = bind(tensors, *options)
+        if binding is None:
+            return
+        route = remember(_routes, key, _route(binding, tensors, addresses), 4 * MAX_LAYOUTS)
+    route(tensors, addresses, None)
+
+
+def _route(binding: Binding, tensors: Tensors, addresses: Addresses) -> Route:
+    device = _common_device(binding, tensors)
+    # Checked on dense FP32 stand-ins first: what is wrong there is the caller's error, and no cause to fall back.
+    generic = {key: torch.float32 if key.endswith("dtype") else value for key, value in binding.options.items()}
+    checker = binding.op(**generic, alignment=4)
+    checker._check(_each(_stand_in, tensors, binding.shapes), torch.device("meta"))
+    aliasing = Aliasing(binding.names, [None if x is None else Extent.of(x) for x in tensors], binding.op._OUTPUTS)
+    if device.type != "meta":
+        aliasing.check(addresses)
+    if device.type == "cuda":
+        try:
+            return _kernel_route(binding, tensors, addresses, device)
+        except (TypeError, ValueError, RuntimeError) as error:
+            _warn_once(binding.function, type(error).__name__, str(error))
+    elif device.type not in ("cpu", "meta"):
+        _warn_once(binding.function, "device", f"the kernels need a CUDA device, got {device}")
+    return partial(_run_in_torch, checker, binding.shapes, aliasing)
+
+
+def _kernel_route(binding: Binding, tensors: Tensors, addresses: Addresses, device: torch.device) -> Route:
+    """The op with the widest accesses that these tensors allow. Views start where their tensors do."""
+    views = _each(torch.Tensor.view, tensors, binding.shapes)
+    for alignment in (16, 8, 4, 2):
+        op = binding.op(**binding.options, alignment=alignment)
+        with suppress(AlignmentError):
+            op._check(views, device).check_addresses(addresses)
+            break
+    op = _ops.setdefault((binding.op, *binding.options.items(), alignment, device), op).prepare(device)
+    return partial(op._plan(views).run, op)
+
+
+def _run_in_torch(
+    op: Forward, shapes: Sequence[Any], aliasing: Aliasing, tensors: Any, addresses: Addresses, stream: None
+) -> None:
+    if tensors[0].is_meta or not tensors[0].numel():
+        return
+    aliasing.check(addresses)
+    reshaped = _each(torch.Tensor.reshape, tensors, shapes)
+    op._reference(*reshaped)
+    for place in op._OUTPUTS:
+        out, result = tensors[place], reshaped[place]
+        if result is not None and result.data_ptr() != out.data_ptr():  # `reshape` had to copy
+            out.copy_(result.view(out.shape))
+
+
+def _each(
+    convert: Callable[..., torch.Tensor], tensors: Tensors, shapes: Sequence[Sequence[int] | None]
+) -> list[torch.Tensor | None]:
+    pairs = zip(tensors, shapes, strict=True)
+    return [None if tensor is None else convert(tensor, shape or tensor.shape) for tensor, shape in pairs]
+
+
+def _stand_in(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    dtype = torch.float32 if tensor.is_floating_point() else torch.complex64 if tensor.is_complex() else tensor.dtype
+    return torch.empty(shape, dtype=torch.int64 if dtype in (torch.int8, torch.int16) else dtype, device="meta")
+
+
+def _common_device(binding: Binding, tensors: Any) -> torch.device:
+    device: torch.device = tensors[0].device
+    for name, tensor in zip(binding.names, tensors, strict=True):
+        if tensor is not None and tensor.device != device:
+            raise ValueError(f"{name} must be on {device}, as {binding.names[0]} is, got {tensor.device}")
+    return device
+
+
+def _warn_once(function: str, kind: str, reason: str) -> None:
+    if (function, kind) not in _warned:
+        _warned.add((function, kind))
+        warnings.warn(f"rope_kernels.{function} falls back to plain PyTorch, which is slow: {reason}", stacklevel=6)

@@ -1,0 +1,1 @@
+"""One file an op: its geometry and its arguments."""

@@ -1,0 +1,1 @@
+"""The arithmetic of every op in plain PyTorch: the torch backend."""

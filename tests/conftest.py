@@ -1,0 +1,48 @@
+import fcntl
+import os
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail the GPU tests instead of skipping them")
+    parser.addoption("--draws", type=int, help="draws of each property test (default: 200, and 1000 on a GPU)")
+
+
+def pytest_configure():
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        if item.config.getoption("--require-gpu"):
+            pytest.fail("--require-gpu is set, but torch sees no CUDA device", pytrace=False)
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """The torch backend on the CPU, and the kernels on a GPU."""
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _share_gpu(request, tmp_path_factory):
+    if not request.node.get_closest_marker("gpu"):
+        yield
+        return
+    with (tmp_path_factory.getbasetemp().parent / "rope_kernels_gpu.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX if request.node.get_closest_marker("alone") else fcntl.LOCK_SH)
+        yield
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()

@@ -1,0 +1,254 @@
+"""A call of any op on guarded buffers, which can check its own result against the oracle."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+import rope_kernels as rk
+from tests.support import oracle
+from tests.support.memory import Snapshot, assert_same_bits, assert_within_ulps, awkward_values, bits, guarded
+
+TABLE_ROWS = 512
+OWN_TABLE = {"frequencies": rk.Frequencies(), "max_positions": TABLE_ROWS}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`gap` and `offset` are in elements: between heads and between tokens, and before the first element."""
+
+    in_place: tuple[bool, bool] = (False, False)
+    flat: bool = False
+    gap: int = 0
+    offset: int = 0
+    index_dtype: torch.dtype = torch.int64
+
+
+IN_PLACE, OUT_OF_PLACE = Layout(in_place=(True, True)), Layout()
+
+
+@dataclass(frozen=True)
+class Geometry:
+    kind: type
+    options: dict = field(default_factory=dict)
+
+    def __repr__(self):
+        return f"{self.kind.__name__}({self.options})"
+
+    def but(self, **options):
+        return Geometry(self.kind, self.options | options)
+
+    def construct(self):
+        return self.kind(**self.options)
+
+    def call(self, tokens, device, layout=OUT_OF_PLACE, op=None):
+        kinds = {rk.ActivationForward: ActivationCall, rk.FusedRoPEForward: FusedCall}
+        op = op or self.construct().prepare(device)
+        return kinds.get(self.kind, RotaryCall)(op, self.options, tokens, device, layout)
+
+
+class Call:
+    """`arguments` are the keywords of `execute`, and `outputs` the tensors that it may write."""
+
+    def __init__(self, op, options, tokens, device, layout):
+        self.op, self.options, self.tokens, self.device, self.layout = op, options, tokens, device, layout
+        self.dtype = options.get("dtype", torch.bfloat16)
+        self.arguments, self.outputs = {}, []
+        self.allocate()
+        self.refresh()
+
+    def execute(self, **changes):
+        return self.op.execute(**self.arguments | changes)
+
+    def snapshot(self):
+        return Snapshot(*self.arguments.values())
+
+    def check(self, run=None):
+        """Run, compare with the oracle, and see that no other byte changed."""
+        snapshot = self.snapshot()
+        (run or self.execute)()
+        self.compare({name: snapshot.before(tensor) for name, tensor in self.arguments.items()})
+        snapshot.assert_unchanged(but=self.outputs)
+
+    def strided(self, *shape, dtype=None, gaps=1):
+        strides = [1]
+        for size in reversed(shape[1:]):
+            strides.insert(0, strides[0] * size + gaps * self.layout.gap)
+        return guarded(shape, dtype or self.dtype, self.device, strides, self.layout.offset)
+
+
+class ActivationCall(Call):
+    def allocate(self):
+        width, gated = self.options["width"], self.options["name"] in oracle.GATED
+        x = self.strided(self.tokens, width * (1 + gated))
+        self.outputs = [x if self.layout.in_place[0] and not gated else self.strided(self.tokens, width, gaps=2)]
+        self.arguments = {"x": x, "out": self.outputs[0]}
+
+    def refresh(self):
+        self.arguments["x"].normal_(std=3)
+
+    def compare(self, before):
+        own = ("width", "dtype", "alignment", "pdl")
+        options = {key: value for key, value in self.options.items() if key not in own}
+        for x, out in zip(before["x"].split(1024), self.outputs[0].split(1024), strict=True):
+            assert_within_ulps(out, oracle.activate(x=x, **options), 32 if self.dtype is torch.float32 else 1, 1e-6)
+
+
+class RotaryCall(Call):
+    def allocate(self):
+        options, tail = self.options, isinstance(self.op, rk.TailRoPEForward)
+        self.vision = isinstance(self.op, rk.VisionRoPEForward)
+        self.head_dim = options["head_dim"]
+        self.pairs = (options.get("rotary_dim") or (64 if tail else self.head_dim)) // 2
+        self.rotation = {
+            "offset": self.head_dim - 2 * self.pairs if tail else options.get("rotary_offset", 0),
+            "interleaved": options.get("interleaved", tail or (self.vision and options.get("layout") != "qwen_vl")),
+            **{key: options[key] for key in ("inverse", "fma_order") if key in options},
+        }
+        self.k_heads = options["num_heads"] if self.vision else options.get("num_kv_heads", 0)
+        self.rotated = [("x", "out")] if tail else [("q", "q_out"), ("k", "k_out")][: 1 + bool(self.k_heads)]
+        for place, (source, target) in enumerate(self.rotated):
+            heads = self.k_heads if place else options["num_heads"]
+            self.arguments[source] = x = self.heads(heads, gaps=1 + place)
+            self.arguments[target] = x if self.layout.in_place[place] else self.heads(heads, gaps=2 - place)
+            self.outputs.append(self.arguments[target])
+        self.allocate_angles(tail)
+
+    def allocate_angles(self, tail):
+        tokens, own = self.tokens, "frequencies" in self.options
+        if own or not (tail or self.vision):
+            shape = (tokens, 2) if self.vision else (3, tokens) if self.options.get("mrope_section") else (tokens,)
+            self.arguments["positions"] = self.indices(*shape)
+        if own:
+            return
+        if self.vision:
+            self.arguments["freqs_cis"] = self.strided(tokens, self.pairs, dtype=torch.complex64)
+        elif tail:
+            self.arguments["cos"] = self.strided(tokens, self.pairs, dtype=torch.float32)
+            self.arguments["sin"] = self.strided(tokens, self.pairs, dtype=torch.float32, gaps=2)
+        else:
+            dtype = self.options.get("table_dtype", torch.float32)
+            self.arguments["cos_sin"] = self.strided(TABLE_ROWS, 2 * self.pairs, dtype=dtype)
+
+    def heads(self, count, gaps=1):
+        shape = (count * self.head_dim,) if self.layout.flat else (count, self.head_dim)
+        return self.strided(self.tokens, *shape, gaps=gaps)
+
+    def indices(self, *shape):
+        """With a gap, a slice of a wider buffer."""
+        if self.layout.gap:
+            return guarded((*shape, 3), self.layout.index_dtype, self.device)[..., 1]
+        return guarded(shape, self.layout.index_dtype, self.device)
+
+    def refresh(self):
+        for source, _ in self.rotated:
+            awkward_values(self.arguments[source])
+        for name in ("cos_sin", "cos", "sin", "freqs_cis"):
+            if name in self.arguments:
+                table = self.arguments[name]
+                (torch.view_as_real(table) if table.is_complex() else table).uniform_(-1, 1)
+        if "positions" in self.arguments:
+            self.draw_positions(self.arguments["positions"], self.options.get("max_positions", TABLE_ROWS))
+
+    def draw_positions(self, positions, rows):
+        """The first token is at the table's last row. One in ten of the others is on an edge or outside."""
+        far = [2**31, 2**32 + 1, -(2**32), 2**63 - 1] if positions.dtype is torch.int64 else [2**31 - 1, -(2**31)]
+        edges = torch.tensor([0, rows - 1, rows, -1, *far], dtype=positions.dtype, device=self.device)
+        unusual = edges[torch.randint_like(positions, len(edges))]
+        positions.random_(rows).copy_(torch.where(torch.randint_like(positions, 10) == 0, unusual, positions))
+        positions[(..., slice(1)) if self.options.get("mrope_section") else slice(1)] = rows - 1
+
+    def angles(self, before):
+        none_padded = torch.zeros(self.tokens, dtype=torch.bool, device=self.device)
+        if "freqs_cis" in before:
+            return before["freqs_cis"].real, before["freqs_cis"].imag, none_padded
+        if "cos" in before:
+            return before["cos"], before["sin"], none_padded
+        section, positions = self.options.get("mrope_section"), before["positions"]
+        layout = self.options.get("layout", "moonvit") if self.vision else None
+        sources = oracle.pair_sources(self.pairs, section, self.options.get("mrope_interleaved"), layout)
+        positions = positions if self.vision else positions.T if section else positions[:, None]
+        return oracle.gather(before.get("cos_sin", self.op.table), positions, sources)
+
+    def by_head(self, tensor):
+        return tensor.unflatten(1, (-1, self.head_dim)) if tensor.dim() == 2 else tensor
+
+    def compare(self, before):
+        angles = self.angles(before)
+        for source, target in self.rotated:
+            tensors = (self.arguments[target], self.by_head(before[source]), *angles)
+            for out, *inputs in zip(*(tensor.split(1024) for tensor in tensors), strict=True):
+                self.compare_heads(out, inputs, before.get(f"{source}_weight"))
+
+    def compare_heads(self, out, inputs, weight):
+        assert_same_bits(out, oracle.rotate(*inputs, **self.rotation))
+
+
+class FusedCall(RotaryCall):
+    page_size, head_major = 5, False
+
+    def allocate(self):
+        super().allocate()
+        options, arguments = self.options, self.arguments
+        self.qk_norm, self.cache_dtype = options.get("qk_norm", True), options.get("cache_dtype")
+        if self.qk_norm and options.get("norm_weights", True):
+            arguments |= {f"{source}_weight": self.strided(self.head_dim) for source, _ in self.rotated}
+        if self.cache_dtype:
+            arguments |= {"v": self.heads(self.k_heads, gaps=3), "slots": self.indices(self.tokens)}
+            self.allocate_cache(self.page_size, self.head_major)
+        if self.cache_dtype is torch.float8_e4m3fn:
+            arguments |= {name: guarded((1,), torch.float32, self.device) for name in ("k_scale", "v_scale")}
+
+    def allocate_cache(self, page_size, head_major):
+        """K and V are the two halves of each page of one buffer."""
+        rows = (self.k_heads, page_size) if head_major else (page_size, self.k_heads)
+        cache = self.strided(self.tokens // page_size + 2, 2, *rows, self.head_dim, dtype=self.cache_dtype)
+        k_cache, v_cache = (cache.transpose(2, 3) if head_major else cache).unbind(1)
+        self.arguments |= {"k_cache": k_cache, "v_cache": v_cache}
+        self.outputs[2:] = [k_cache, v_cache]
+
+    def refresh(self):
+        super().refresh()
+        for name, tensor in self.arguments.items():
+            if name == "v":
+                awkward_values(tensor)
+            elif name.endswith("_weight"):
+                tensor.normal_(1 - self.options.get("weight_offset", 0), 0.3)
+            elif name.endswith("_scale"):
+                tensor.uniform_(0.003, 0.3)
+            elif name == "slots":
+                capacity = self.arguments["k_cache"].shape[:2].numel()
+                tensor.copy_(torch.randperm(capacity)[: self.tokens])
+                tensor[2::7], tensor[3::7] = -1, capacity
+                tensor[4::7] = 2**32 + 1 if tensor.dtype is torch.int64 else 2**31 - 1
+
+    def compare_heads(self, out, inputs, weight):
+        if not self.qk_norm:
+            return super().compare_heads(out, inputs, weight)
+        x, *angles = inputs
+        normed = oracle.rms_norm(x, self.options.get("eps", 1e-6), weight, self.options.get("weight_offset", 0.0))
+        return assert_within_ulps(out, oracle.rotate(normed, *angles, **self.rotation), self.ulps, 1e-5)
+
+    @property
+    def ulps(self):
+        return 8 if self.dtype is torch.float32 else 1
+
+    def compare(self, before):
+        super().compare(before)
+        if self.cache_dtype:
+            self.compare_cache("k", before, self.by_head(self.arguments["k_out"]))
+            self.compare_cache("v", before, self.by_head(before["v"]))
+
+    def compare_cache(self, name, before, rows):
+        cache, slots = self.arguments[f"{name}_cache"], before["slots"].long()
+        kept = (slots >= 0) & (slots < cache.shape[:2].numel())
+        where, rows = (slots[kept] // cache.shape[1], slots[kept] % cache.shape[1]), rows[kept]
+        stored, scale = bits(cache)[where].view(cache.dtype), before.get(f"{name}_scale")
+        if name == "v" and self.options.get("v_norm"):
+            exact = oracle.rms_norm(rows, self.options.get("eps", 1e-6))
+            exact = exact if scale is None else (exact / scale).clamp(-448, 448)
+            assert_within_ulps(stored, exact, self.ulps if scale is None else 1, 1e-5)
+        else:
+            assert_same_bits(stored, rows if scale is None else oracle.quantize(rows, scale))
+        expected = bits(before[f"{name}_cache"]).clone()
+        expected[where] = bits(stored)
+        assert torch.equal(bits(cache), expected), "the cache changed outside the slots"

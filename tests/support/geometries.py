@@ -1,0 +1,77 @@
+"""The geometries of real models, and one small geometry of each op."""
+
+import torch
+
+import rope_kernels as rk
+from tests.support.calls import OWN_TABLE, Geometry
+
+
+def rope(q_heads, k_heads, head_dim, kind=rk.RoPEForward, **options):
+    return Geometry(kind, {"num_heads": q_heads, "num_kv_heads": k_heads, "head_dim": head_dim, **options})
+
+
+def fused(q_heads, k_heads, head_dim, **options):
+    return rope(q_heads, k_heads, head_dim, rk.FusedRoPEForward, **options)
+
+
+def vision(heads, head_dim, **options):
+    return Geometry(rk.VisionRoPEForward, {"num_heads": heads, "head_dim": head_dim, **options})
+
+
+def tail(heads, head_dim, **options):
+    return Geometry(rk.TailRoPEForward, {"num_heads": heads, "head_dim": head_dim, **options})
+
+
+def activation(name, width, **options):
+    return Geometry(rk.ActivationForward, {"name": name, "width": width, **options})
+
+
+def table(theta, scaling=None):
+    return {"frequencies": rk.Frequencies(theta, scaling), "max_positions": 16384}
+
+
+_LLAMA = table(5e5, rk.Llama3(factor=8, original_max_positions=8192))
+_DEEPSEEK = table(1e4, rk.YaRN(factor=40, original_max_positions=4096, amplitude=1.0))
+_COMPRESSED = table(1.6e5, rk.YaRN(factor=16, original_max_positions=65536, amplitude=1.0))
+
+ROTARY_MODELS = {
+    "llama-8b": rope(32, 8, 128, **_LLAMA),
+    "llama-70b": rope(64, 8, 128, **_LLAMA),
+    "qwen3-32b": rope(64, 8, 128, **table(1e6)),
+    "qwen3-235b": rope(64, 4, 128, **table(1e6)),
+    "qwen2.5-vl": rope(28, 4, 128, mrope_section=[16, 24, 24], **table(1e6)),
+    "qwen3-vl": rope(32, 8, 128, mrope_section=[24, 20, 20], mrope_interleaved=True, **table(5e6)),
+    "qwen3.5": rope(24, 4, 256, rotary_dim=64, mrope_section=[11, 11, 10], mrope_interleaved=True, **table(1e7)),
+    "gpt-oss": rope(64, 8, 64, **table(1.5e5, rk.YaRN(factor=32, original_max_positions=4096, truncate=False))),
+    "gemma-4-local": rope(32, 16, 256, **table(1e4)),
+    "gemma-4-global": rope(32, 4, 512, **table(1e6, rk.Proportional(fraction=0.25))),
+    "deepseek-v3.2": rope(128, 1, 64, interleaved=True, **_DEEPSEEK),
+    "deepseek-v3.2-whole-q": rope(128, 0, 192, rotary_dim=64, rotary_offset=128, interleaved=True, **_DEEPSEEK),
+    "minimax-m3": rope(64, 4, 128, rotary_dim=64, **table(5e6)),
+    "kimi-k3": vision(12, 128, **OWN_TABLE),
+    "kimi-k3-freqs": vision(12, 128),
+    "kimi-k2.5": vision(16, 72, **OWN_TABLE),
+    "kimi-k2.5-freqs": vision(16, 72),
+    "qwen2.5-vl-vision": vision(16, 80, layout="qwen_vl", **OWN_TABLE),
+    "qwen3-vl-vision-72": vision(16, 72, layout="qwen_vl", **OWN_TABLE),
+    "qwen3-vl-vision-64": vision(16, 64, layout="qwen_vl", **OWN_TABLE),
+    "qwen3-vl-vision-freqs": vision(16, 72, layout="qwen_vl"),
+    "v4-query": tail(64, 512),
+    "v4-output": tail(64, 512, inverse=True, **_COMPRESSED),
+    "v4-query-tp8": tail(8, 512, **table(1e4)),
+    "v4-index-query": tail(32, 128, **_COMPRESSED),
+    "v4-index-query-tp8": tail(4, 128, inverse=True),
+    "v4-kv": tail(1, 512, **table(1e4)),
+    "v4-index-key": tail(1, 128),
+}
+
+EVERY_OP = {
+    "rope": rope(4, 2, 64, **OWN_TABLE),
+    "rope-callers-table": rope(4, 2, 64, rotary_dim=32),
+    "vision": vision(3, 64, **OWN_TABLE),
+    "vision-freqs": vision(3, 64),
+    "tail": tail(3, 128, **OWN_TABLE),
+    "tail-cos-sin": tail(3, 128),
+    "fused": fused(4, 2, 64, cache_dtype=torch.float8_e4m3fn),
+    "activation": activation("silu_and_mul", 256),
+}

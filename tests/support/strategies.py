@@ -1,0 +1,59 @@
+"""Hypothesis strategies for valid geometries and for layouts, valid or not."""
+
+import torch
+from hypothesis import strategies as st
+
+from tests.support import oracle
+from tests.support.calls import OWN_TABLE, Layout
+from tests.support.geometries import activation, fused, rope, tail, vision
+
+DTYPES = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])
+
+layouts = st.builds(
+    Layout,
+    in_place=st.tuples(st.booleans(), st.booleans()),
+    flat=st.booleans(),
+    gap=st.sampled_from([0, 16, 0, 48, 8, 4, 2, 1]),
+    offset=st.sampled_from([0, 16, 0, 32, 8, 4, 1]),
+    index_dtype=st.sampled_from([torch.int64, torch.int32]),
+)
+
+
+@st.composite
+def geometries(draw, kinds=("rope", "vision", "tail", "fused", "activation")):
+    kind, dtype = draw(st.sampled_from(kinds)), draw(DTYPES)
+    alignment = draw(st.sampled_from([size for size in (16, 32, 8, 4, 2) if size >= dtype.itemsize]))
+    common, unit = {"dtype": dtype, "alignment": alignment}, draw(st.sampled_from([8, 16, 4, 2, 1]))
+    if kind == "activation":
+        name, parameters = draw(st.sampled_from(oracle.ACTIVATIONS))
+        return activation(name, unit * draw(st.integers(1, 70)), **common, **parameters)
+    common |= {"inverse": draw(st.booleans()), "fma_order": draw(st.sampled_from(["cos", "sin", "complex"]))}
+    common |= draw(st.sampled_from([{}, OWN_TABLE]))
+    heads, pairs = draw(st.integers(1, 9)), unit * draw(st.integers(1, 9))
+    before, after = (unit * draw(st.integers(0, 5)) for _ in range(2))
+    if kind == "vision":
+        return vision(heads, 4 * pairs, layout=draw(st.sampled_from(["moonvit", "qwen_vl"])), **common)
+    if kind == "tail":
+        return tail(heads, before + 2 * pairs, rotary_dim=2 * pairs, **common)
+    common |= {
+        "rotary_dim": 2 * pairs,
+        "rotary_offset": before,
+        "interleaved": draw(st.booleans()),
+        "table_dtype": draw(DTYPES),
+    }
+    if draw(st.booleans()):
+        low, high = sorted(draw(st.integers(0, pairs)) for _ in range(2))
+        common |= {"mrope_section": [low, high - low, pairs - high], "mrope_interleaved": draw(st.booleans())}
+    shape = (heads, draw(st.integers(0, 5)), before + 2 * pairs + after)
+    if kind == "rope":
+        return rope(*shape, **common)
+    cache_dtype = draw(st.sampled_from([dtype, None, torch.float8_e4m3fn])) if shape[1] else None
+    return fused(
+        *shape,
+        qk_norm=draw(st.booleans()),
+        norm_weights=draw(st.booleans()),
+        v_norm=bool(cache_dtype) and draw(st.booleans()),
+        weight_offset=draw(st.sampled_from([0.0, 1.0])),
+        cache_dtype=cache_dtype,
+        **common,
+    )

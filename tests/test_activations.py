@@ -1,0 +1,146 @@
+"""The activations' accuracy, special values and layouts."""
+
+import math
+
+import pytest
+import torch
+
+import rope_kernels as rk
+from benchmark import peers
+from tests.support import oracle
+from tests.support.calls import IN_PLACE, Layout
+from tests.support.geometries import activation
+from tests.support.memory import assert_same_bits, assert_within_ulps, bits
+from tests.support.parameters import every_dtype, half_dtypes
+
+every_activation = pytest.mark.parametrize(("name", "parameters"), oracle.ACTIVATIONS, ids=str)
+
+
+def all_patterns(dtype):
+    return torch.arange(-(2**15), 2**15, dtype=torch.int32).to(torch.int16).view(dtype)
+
+
+def pack(name, gates, others):
+    if name in oracle.PLAIN:
+        return gates.contiguous()
+    if name == "swigluoai_and_mul":
+        return torch.stack([gates, others], dim=-1).flatten(-2)
+    return torch.cat([others, gates] if name == "mul_and_silu" else [gates, others], dim=-1)
+
+
+def run(name, x, backend=None, **options):
+    width = x.shape[-1] // (2 if name in oracle.GATED else 1)
+    out = x.new_full((*x.shape[:-1], width), math.nan)
+    rk.ActivationForward(name, width=width, dtype=x.dtype, **options).prepare(x.device, backend=backend).execute(
+        x, out=out
+    )
+    return out
+
+
+def every_gate(name, dtype, device):
+    """Each 16-bit pattern as the gate, against several normal values, and which outputs have a finite gate."""
+    gates = all_patterns(dtype).expand(64 if device == "cuda" else 4, -1)
+    return pack(name, gates, torch.randn(gates.shape).to(dtype)).to(device), gates.isfinite().to(device)
+
+
+@every_activation
+@half_dtypes
+def test_every_gate_pattern_is_within_one_ulp(name, parameters, dtype, device):
+    x, finite = every_gate(name, dtype, device)
+    out = run(name, x, **parameters)
+    assert not out[finite].isnan().any()
+    assert_within_ulps(out[finite], oracle.activate(name, x, **parameters)[finite], floor=1e-6)
+
+
+@every_activation
+def test_fp32_accuracy(name, parameters, device):
+    x = torch.randn(64, 4096, device=device) * torch.logspace(-3, 2, 64, device=device)[:, None]
+    assert_within_ulps(run(name, x, **parameters), oracle.activate(name, x, **parameters), ulps=32, floor=1e-6)
+
+
+@pytest.mark.gpu
+@every_activation
+@every_dtype
+def test_backends_agree_on_nan_and_infinity(name, parameters, dtype):
+    patterns = all_patterns(torch.bfloat16 if dtype is torch.float32 else dtype).to(dtype)
+    others = torch.tensor([math.nan, math.inf, -math.inf, 0.0, 1.0], dtype=dtype)[:, None]
+    x = pack(name, *torch.broadcast_tensors(patterns, others))
+    kernel, reference = run(name, x.cuda(), **parameters).cpu(), run(name, x, **parameters)
+    for special in (torch.isnan, torch.isposinf, torch.isneginf):
+        assert torch.equal(special(kernel), special(reference)), special.__name__
+
+
+@every_activation
+def test_nan_and_infinite_gates(name, parameters, device):
+    gates = torch.tensor([math.nan, math.inf, -math.inf], dtype=torch.bfloat16, device=device)
+    x = pack(name, gates, torch.ones_like(gates))
+    out = run(name, x, **parameters)
+    assert_within_ulps(out, oracle.activate(name, x, **parameters))
+    assert out[0].isnan() == (name != "fatrelu_and_mul")
+    assert out[2] == 0 if name in ("fatrelu_and_mul", "situ_and_mul", "relu_squared") else out[2].isnan()
+
+
+@pytest.mark.parametrize(
+    ("name", "x", "parameters", "expected"),
+    [
+        ("silu_and_mul", [-12.0, 1.0], {}, -7.37301e-5),
+        ("silu_and_mul_with_clamp", [-20.0, -20.0], {"limit": 10}, 4.12231e-7),
+    ],
+)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2**-8)])
+def test_far_negative_gates(name, x, parameters, expected, dtype, tolerance, device):
+    out = run(name, torch.tensor(x, dtype=dtype, device=device), **parameters)
+    assert out.item() == pytest.approx(expected, rel=tolerance, abs=0)
+
+
+@pytest.mark.parametrize("name", ["silu_and_mul", "swigluoai_and_mul", "gelu_quick"])
+@pytest.mark.parametrize("width", [1, 7, 3420, 28672, 33792])
+@every_dtype
+def test_widths(name, width, dtype, device):
+    for tokens in (0, 1, 5, 1000 if device == "cuda" else 9):
+        for layout in (IN_PLACE, Layout(gap=64, offset=64)):
+            activation(name, width, dtype=dtype).call(tokens, device, layout).check()
+
+
+@pytest.mark.parametrize("leading", [(), (2, 3), (2, 1, 3), (2, 0, 3)])
+def test_leading_shapes(leading, device):
+    x = torch.randn(*leading, 512, dtype=torch.bfloat16, device=device)[..., 64:320]
+    assert_within_ulps(run("silu_and_mul", x), oracle.activate("silu_and_mul", x), floor=1e-6)
+
+
+@pytest.mark.parametrize("name", oracle.GATED)
+@half_dtypes
+def test_round_activation_rounds_the_gate(name, dtype, device):
+    parameters = {"limit": 7.0} if "clamp" in name else {}
+    g, u = torch.randn(2, 64, 256, device=device).to(dtype)
+    # The op's own activated gate, from a multiplier of 1.
+    gate = run(name, pack(name, g, torch.full_like(u, 0.0 if name == "swigluoai_and_mul" else 1.0)), **parameters)
+    multiplier = u.float() + 1 if name == "swigluoai_and_mul" else u.float()
+    twice = run(name, pack(name, g, u), round_activation=True, **parameters)
+    assert_same_bits(twice, (gate.float() * multiplier).to(dtype))
+
+
+def test_vllm_spelling_of_no_linear_beta(device):
+    x = torch.randn(4, 64, device=device)
+    assert_same_bits(run("situ_and_mul", x, linear_beta=-1.0), run("situ_and_mul", x))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [
+        *((name, {}) for name in ("silu_and_mul", "mul_and_silu", "gelu_and_mul", "gelu_tanh_and_mul")),
+        ("fatrelu_and_mul", {"threshold": 0.25}),
+        ("silu_and_mul_with_clamp", {"limit": 7.0, "alpha": 1.702, "beta": 1.0}),
+    ],
+    ids=str,
+)
+@half_dtypes
+def test_round_activation_agrees_with_vllm(name, parameters, dtype, record_property):
+    pytest.importorskip("vllm._C_stable_libtorch")
+    x, finite = every_gate(name, dtype, "cuda")
+    ours = run(name, x, round_activation=True, **parameters)
+    theirs = torch.empty_like(ours)
+    getattr(peers.vllm_ops(), name)(theirs, x, *parameters.values())
+    record_property("equal_bits", (bits(ours) == bits(theirs))[finite].double().mean().item())
+    assert_within_ulps(ours[finite], theirs[finite], ulps=2, floor=1e-6)

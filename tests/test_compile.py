@@ -1,0 +1,122 @@
+"""Every kind of variant compiles without a GPU, and its PTX has the shape that makes it fast."""
+
+import re
+
+import pytest
+import torch
+
+from tests.support import oracle
+from tests.support.calls import OWN_TABLE
+from tests.support.geometries import activation, fused, rope, tail, vision
+from tests.support.parameters import over
+
+FP8 = torch.float8_e4m3fn
+
+WIDE = {
+    "neox": rope(32, 8, 128, **OWN_TABLE),
+    "adjacent-fp16": rope(
+        128, 1, 64, interleaved=True, dtype=torch.float16, table_dtype=torch.float16, fma_order="sin"
+    ),
+    "partial-fp32": rope(3, 0, 192, rotary_dim=64, rotary_offset=64, dtype=torch.float32, table_dtype=torch.bfloat16),
+    "mrope": rope(28, 4, 128, mrope_section=[16, 24, 24], fma_order="complex"),
+    "mrope-interleaved": rope(32, 8, 128, mrope_section=[24, 20, 20], mrope_interleaved=True),
+    "moonvit": vision(12, 128, **OWN_TABLE),
+    "moonvit-freqs": vision(12, 128),
+    "qwen-vl": vision(16, 64, layout="qwen_vl", **OWN_TABLE),
+    "tail": tail(64, 512, inverse=True),
+    "tail-table": tail(1, 128, **OWN_TABLE),
+    "fused": fused(32, 8, 128, cache_dtype=torch.bfloat16),
+    "fused-fp8": fused(8, 2, 512, cache_dtype=FP8, v_norm=True, dtype=torch.float16),
+    "gated": activation("silu_and_mul", 14336, round_activation=True),
+    "alternating": activation("swigluoai_and_mul", 2880, dtype=torch.float16),
+    "plain": activation("gelu_new", 4096, dtype=torch.float32),
+}
+NARROW = {
+    "odd-offset": rope(2, 1, 21, rotary_dim=6, rotary_offset=7, interleaved=True),
+    "80/20": rope(3, 2, 80, rotary_dim=20),
+    "qwen-vl-72": vision(16, 72, layout="qwen_vl", **OWN_TABLE),
+    "fused-odd-fp8": fused(2, 1, 21, rotary_dim=6, rotary_offset=7, cache_dtype=FP8),
+    "fused-no-norm": fused(2, 1, 72, qk_norm=False, rotary_dim=36),
+    "width-7": activation("swigluoai_and_mul", 7),
+}
+
+
+def widest(ptx, instruction):
+    """The widest global access, in bits."""
+    accesses = re.findall(rf"\b{instruction}\.global\S*?(?:\.v(\d))?\.[bufs](\d+)\s", ptx)
+    return max(int(count or 1) * int(bits) for count, bits in accesses)
+
+
+def compiled(geometry, arch):
+    artifacts = geometry.construct().compile(arch)
+    assert artifacts
+    for artifact in artifacts:
+        assert f".target {arch}" in artifact.ptx
+        assert artifact.cubin.startswith(b"\x7fELF")
+        assert ".local" not in artifact.ptx
+    return [artifact.ptx for artifact in artifacts]
+
+
+@over("geometry", WIDE)
+@pytest.mark.parametrize(
+    ("arch", "alignment", "bits"), [("sm_90a", 16, 128), ("sm_100a", 16, 128), ("sm_100a", 32, 256)]
+)
+def test_wide_accesses(geometry, arch, alignment, bits):
+    variants = compiled(geometry.but(alignment=alignment), arch)
+    for instruction in ("ld", "st"):
+        widths = [widest(ptx, instruction) for ptx in variants]
+        assert max(widths) == bits
+        # An activation's small launches spread over more threads, with narrower accesses.
+        assert min(widths) == bits or "name" in geometry.options
+
+
+@over("geometry", NARROW)
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+def test_narrow_geometries(geometry, arch):
+    assert all(widest(ptx, "st") < 128 for ptx in compiled(geometry, arch))
+
+
+@pytest.mark.parametrize("name", [*oracle.GATED, *oracle.PLAIN])
+@pytest.mark.parametrize(("arch", "dtype"), [("sm_90a", torch.bfloat16), ("sm_100a", torch.float32)])
+def test_every_activation(name, arch, dtype):
+    geometry = activation(name, 4096, dtype=dtype, **dict(oracle.ACTIVATIONS)[name])
+    assert widest(compiled(geometry, arch)[-1], "st") == 128
+
+
+@over("geometry", {name: WIDE[name] for name in ("neox", "fused", "gated")})
+@pytest.mark.parametrize(("arch", "pdl"), [("sm_80", False), ("sm_89", False), ("sm_103a", True), ("sm_120a", True)])
+def test_other_architectures(geometry, arch, pdl):
+    assert all(("griddepcontrol" in ptx) == pdl for ptx in compiled(geometry, arch))
+
+
+@over("geometry", WIDE)
+def test_only_a_guess_is_read_before_the_pdl_wait(geometry):
+    for ptx in compiled(geometry, "sm_90a"):
+        before, after = ptx.split("griddepcontrol.wait")
+        assert "griddepcontrol.launch_dependents" in after
+        assert not re.search(r"\b(ld|st)\.global", before)
+        assert ".nc" not in ptx
+
+
+def test_pdl_can_be_turned_off():
+    assert not any("griddepcontrol" in ptx for ptx in compiled(WIDE["neox"].but(pdl=False), "sm_90a"))
+
+
+def test_alignment_lowers_the_accesses():
+    assert all(
+        widest(ptx, "ld") == widest(ptx, "st") == 32 for ptx in compiled(WIDE["neox"].but(alignment=4), "sm_90a")
+    )
+
+
+def test_fp8_needs_sm_89():
+    assert "e4m3x2" in compiled(WIDE["fused-fp8"], "sm_89")[0]
+    with pytest.raises(RuntimeError, match="sm_89 or later, got sm_80"):
+        WIDE["fused-fp8"].construct().compile("sm_80")
+
+
+@pytest.mark.parametrize(
+    ("arch", "error"), [("sm_75", ValueError), ("sm_999", ValueError), ("hopper", ValueError), (90, TypeError)]
+)
+def test_bad_architecture(arch, error):
+    with pytest.raises(error, match=f"arch must .*{arch}"):
+        WIDE["neox"].construct().compile(arch)

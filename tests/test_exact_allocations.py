@@ -1,0 +1,52 @@
+"""Every kernel on tensors with no slack around them. `tests/sanitize.sh` runs this file under compute-sanitizer."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from rope_kernels import plan
+from rope_kernels.schedule import Schedule, tilings
+from rope_kernels.tiling import ceil_div, threads_per_token
+from tests.support.calls import IN_PLACE, OUT_OF_PLACE, OWN_TABLE
+from tests.support.geometries import activation, fused, rope, tail, vision
+from tests.support.parameters import over
+
+GEOMETRIES = {
+    "rope-72": rope(3, 1, 72),
+    "rope-80/20": rope(3, 2, 80, rotary_dim=20),
+    "mrope-256/64": rope(3, 1, 256, rotary_dim=64, mrope_section=[11, 11, 10], mrope_interleaved=True),
+    "moonvit-72": vision(3, 72, **OWN_TABLE),
+    "qwen-vl-80": vision(3, 80, layout="qwen_vl", **OWN_TABLE),
+    "vision-freqs": vision(3, 72),
+    "tail": tail(3, 128),
+    "fused-72": fused(3, 1, 72, cache_dtype=torch.bfloat16, v_norm=True),
+    "fused-80/20-fp8": fused(3, 2, 80, rotary_dim=20, cache_dtype=torch.float8_e4m3fn),
+    "gated-7": activation("silu_and_mul", 7),
+    "alternating-3420": activation("swigluoai_and_mul", 3420),
+    "plain-264": activation("gelu_new", 264),
+}
+
+
+@pytest.mark.gpu
+@over("geometry", GEOMETRIES)
+def test_every_variant(geometry):
+    """Inputs are made and results are checked on the CPU, so the sanitizer sees these kernels alone."""
+    for layout in (IN_PLACE, OUT_OF_PLACE):
+        spec = geometry.construct()._spec(16, all(layout.in_place))
+        for tiling in tilings(spec):
+            call = geometry.call(37, "cpu", layout)
+            forced = Schedule(tiling, 128, ceil_div(37 * threads_per_token(spec, tiling), 128))
+            with mock.patch.object(plan, "schedule", return_value=forced):
+                call.check(lambda call=call: run_on_gpu(geometry, call))
+
+
+def run_on_gpu(geometry, call):
+    on_gpu = {}
+    for name, tensor in call.arguments.items():
+        if id(tensor) not in on_gpu:
+            unwritten = name.endswith("out")
+            on_gpu[id(tensor)] = torch.empty_like(tensor, device="cuda") if unwritten else tensor.contiguous().cuda()
+    geometry.construct().prepare().execute(**{name: on_gpu[id(tensor)] for name, tensor in call.arguments.items()})
+    for output in call.outputs:
+        output.copy_(on_gpu[id(output)].cpu())

@@ -1,0 +1,132 @@
+"""The launch schedule covers every element once, and never changes a bit."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rope_kernels import plan
+from rope_kernels.schedule import MAX_BLOCKS, MAX_THREADS, Schedule, locate, schedule, tilings
+from rope_kernels.spec import ActivationSpec, FusedSpec
+from rope_kernels.tiling import HeadTiles, RowTiles, ceil_div, threads_per_token
+from tests.support import strategies
+from tests.support.geometries import EVERY_OP, ROTARY_MODELS, activation, fused
+from tests.support.memory import assert_same_bits, bits
+from tests.support.parameters import every_op, half_dtypes, over
+
+specs = st.builds(
+    lambda geometry, in_place: geometry.construct()._spec(geometry.options["alignment"], in_place),
+    strategies.geometries(),
+    st.booleans(),
+)
+sm_counts = st.integers(1, 400)
+
+SWEPT = {
+    **{name: ROTARY_MODELS[name] for name in ("llama-8b", "qwen3.5", "deepseek-v3.2", "kimi-k2.5", "v4-query-tp8")},
+    "fused": fused(32, 8, 128),
+    "fused-72": fused(5, 3, 72),
+    **{f"silu-{width}": activation("silu_and_mul", width) for width in (7, 3420, 14336, 28672)},
+    "swigluoai": activation("swigluoai_and_mul", 2880),
+    "situ": activation("situ_and_mul", 3072, beta=4.0, linear_beta=25.0),
+    "gelu": activation("gelu_and_mul", 4096),
+    "gelu_new": activation("gelu_new", 4096),
+}
+
+
+def visits(spec, tiling, tokens, token, tile):
+    """How often the threads at (token, tile) touch each element, and how often they should."""
+
+    def count(counts, exists, *where):
+        *where, exists = np.broadcast_arrays(*where, exists)
+        for element in range(tiling.vector):
+            np.add.at(counts, (*(axis[exists] for axis in where[:-1]), where[-1][exists] + element), 1)
+
+    if isinstance(spec, ActivationSpec):
+        counts = np.zeros((tokens, spec.width), int)
+        for column, exists in RowTiles(spec, tiling).chunks(tile):
+            count(counts, exists, token, column)
+        return counts, np.ones_like(counts)
+    rotation, tiles = spec.rotation, HeadTiles(spec, tiling)
+    counts = np.zeros((tokens, 3, max(spec.q_heads, spec.k_heads), rotation.head_dim), int)
+    tensor, heads, cells = tiles.locate(tile)
+    for head, head_exists in heads:
+        for channel, exists in (chunk for cell in cells for chunk in tiles.chunks(cell)):
+            count(counts, head_exists & exists, token, tensor, head, channel)
+    expected = np.zeros_like(counts)
+    window = (
+        slice(None) if spec.whole_head else slice(rotation.rotary_offset, rotation.rotary_offset + rotation.rotary_dim)
+    )
+    v_heads = spec.k_heads if isinstance(spec, FusedSpec) and spec.cache_dtype else 0
+    for place, total in enumerate((spec.q_heads, spec.k_heads, v_heads)):
+        expected[:, place, :total, window] = 1
+    return counts, expected
+
+
+@settings(max_examples=400, derandomize=True, deadline=None)
+@given(specs, st.integers(1, 300), st.integers(1, 4) | sm_counts)
+def test_a_launch_covers_every_element_once(spec, tokens, sm_count):
+    tiling, threads, blocks = schedule(spec, tokens, sm_count)
+    block, thread = np.divmod(np.arange(blocks * threads), threads)
+    token, tile = locate(block, thread, threads, threads_per_token(spec, tiling))
+    np.testing.assert_array_equal(*visits(spec, tiling, tokens, token[token < tokens], tile[token < tokens]))
+
+
+@settings(max_examples=400, derandomize=True, deadline=None)
+@given(specs, st.integers(1, 2**24), sm_counts)
+def test_a_launch_of_any_size_has_one_thread_for_each_tile(spec, tokens, sm_count):
+    tiling, threads, blocks = schedule(spec, tokens, sm_count)
+    tiles = threads_per_token(spec, tiling)
+    assert tiling in tilings(spec)
+    assert threads % 32 == 0
+    assert threads <= MAX_THREADS
+    assert locate(blocks - 1, 0, threads, tiles)[0] < tokens
+    assert locate(blocks, 0, threads, tiles)[0] >= tokens
+    assert locate(*divmod(tokens * tiles - 1, threads), threads, tiles) == (tokens - 1, tiles - 1)
+    np.testing.assert_array_equal(*visits(spec, tiling, 1, 0, np.arange(tiles)))
+
+
+def test_one_token_spreads_over_the_device():
+    spec = activation("situ_and_mul", 28672).construct()._spec(16, False)
+    assert schedule(spec, 1, 132).blocks >= 50
+
+
+def test_a_launch_past_the_grid_is_refused():
+    spec = EVERY_OP["activation"].construct()._spec(16, False)
+    with pytest.raises(ValueError, match=f"at most {MAX_BLOCKS}"):
+        schedule(spec, 2**45, 132)
+
+
+@pytest.mark.gpu
+@over("geometry", SWEPT)
+@half_dtypes
+def test_a_forced_schedule_gives_the_same_bits(geometry, dtype):
+    geometry = geometry.but(dtype=dtype)
+    op = geometry.construct().prepare()
+    for tokens in (1, 2, 4, 8, 16, 33, 64, 128, 257, 512, 1024, 2048):
+        call = geometry.call(tokens, "cuda", op=op)
+        call.execute()
+        spec = op._spec(16, False)
+        for tiling in tilings(spec):
+            forced = Schedule(tiling, 96, ceil_div(tokens * threads_per_token(spec, tiling), 96))
+            assert forced != schedule(spec, tokens, op._kernels.sm_count)
+            outputs = {name: torch.zeros_like(tensor) for name, tensor in call.arguments.items() if "out" in name}
+            with mock.patch.object(plan, "schedule", return_value=forced) as choose:
+                geometry.construct().prepare().execute(**call.arguments | outputs)
+            choose.assert_called_once()
+            assert all(torch.equal(bits(out), bits(call.arguments[name])) for name, out in outputs.items())
+
+
+@every_op
+def test_a_row_has_the_same_bits_alone_and_in_a_batch(geometry, device):
+    call = geometry.call(20000 if device == "cuda" else 40, device)
+    call.execute()
+    per_token = {name: tensor for name, tensor in call.arguments.items() if len(tensor) == call.tokens}
+    for row in (0, 17, call.tokens - 1):
+        alone = {name: tensor[row : row + 1].clone() for name, tensor in per_token.items()}
+        outputs = {name: tensor.zero_() for name, tensor in alone.items() if "out" in name}
+        call.execute(**alone)
+        for name, out in outputs.items():
+            assert_same_bits(out, call.arguments[name][row])
