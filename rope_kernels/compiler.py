@@ -6,7 +6,6 @@ import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -110,7 +109,7 @@ def launcher(variant: Variant) -> Launcher:
 
             compiled, counts = _compile(variant)
             # The FFI's own entry point, without the DSL's Python wrapper around it.
-            _launchers[variant] = Launcher(partial(tvm_ffi.Function.__call__, compiled), tvm_ffi.Array, counts)
+            _launchers[variant] = Launcher(compiled.__tvm_ffi_object__(), tvm_ffi.Array, counts)
         return _launchers[variant]
 
 

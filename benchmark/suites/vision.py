@@ -12,7 +12,7 @@ from torch import Tensor
 
 import rope_kernels as rk
 from benchmark import peers
-from benchmark.workload import EAGER, Buffers, Call, Provider, Workload, random, returning, rotated, unwritten
+from benchmark.workload import Buffers, Call, Provider, Workload, random, returning, rotated, unwritten
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from cutlass import Float32, Uint32, Uint64, cute
+from cutlass import Float32, Uint32, cute
 from cutlass.cute.math import fma
 
 from rope_kernels.arguments import FusedArguments
@@ -110,7 +110,7 @@ class CacheWriter:
         self, spec: FusedSpec, tiles: HeadTiles, arguments: FusedArguments, token: Index, tensor: Index
     ) -> None:
         self.tiles = tiles
-        self.cache = cache = pick(tensor, [arguments.k_cache, arguments.k_cache, arguments.v_cache])
+        self.cache = pick(tensor, [arguments.k_cache, arguments.k_cache, arguments.v_cache])
         slot = read_index(arguments.slots, token)
         self.writes = (tensor != Q) & within(slot, arguments.k_cache.slots)
         self.slot, self.page_size = Uint32(slot), Uint32(arguments.k_cache.page_size)

@@ -1,6 +1,5 @@
 """The kernel behind the text, vision and tail RoPE ops."""
 
-from functools import partial
 
 from rope_kernels.arguments import RopeArguments
 from rope_kernels.kernels.angles import AngleReader

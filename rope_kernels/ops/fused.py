@@ -1,7 +1,6 @@
 """QK-norm, RoPE and the paged KV write in one launch."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch

@@ -1,7 +1,6 @@
 """What the RoPE ops share: the rotation's options, the table, and the checks of Q, K and the angles."""
 
 from collections.abc import Mapping
-from math import gcd
 from typing import Any, ClassVar
 
 import torch
