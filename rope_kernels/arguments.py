@@ -11,6 +11,15 @@ from typing import Any, NamedTuple, get_type_hints
 from rope_kernels.spec import Index
 
 
+class Grid(NamedTuple):
+    """The first words of every launch. The first `prefetching` blocks ask for their input before the PDL wait."""
+
+    threads: Index
+    blocks: Index
+    prefetching: Index
+    tokens: Index
+
+
 class Rows(NamedTuple):
     address: Index
     row_stride: Index

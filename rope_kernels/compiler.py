@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from packaging.version import Version
 
-from rope_kernels.arguments import word_counts
+from rope_kernels.arguments import Grid, word_counts
 from rope_kernels.spec import ActivationSpec, DType, FusedSpec, Spec
 from rope_kernels.tiling import WARP, Tiling
 
@@ -79,7 +79,7 @@ class Launcher(NamedTuple):
     def launch_idle(self, stream: int) -> None:
         """Launch one warp on zero tokens, which loads the code and touches no memory."""
         counts = self.word_counts
-        self.launch(self.pack([0] * len(counts)), self.pack([1, WARP, 0] + [0] * sum(counts)), stream)
+        self.launch(self.pack([0] * len(counts)), self.pack([*Grid(WARP, 1, 0, 0), *[0] * sum(counts)]), stream)
 
 
 # The DSL has no lock of its own before 4.9. Entries are never evicted, since a CUDA graph may hold their code.
@@ -146,7 +146,7 @@ def _compile(variant: Variant, options: str = "") -> tuple[Any, list[int]]:
     compiled = cute.compile(
         kernel,
         tuple(Uint64(0) for _ in counts),
-        tuple(Uint64(0) for _ in range(3 + sum(counts))),  # blocks, threads and tokens come first
+        tuple(Uint64(0) for _ in range(len(Grid._fields) + sum(counts))),
         cute.runtime.make_fake_stream(),
         options=f"--enable-tvm-ffi --gpu-arch {arch.name} {options}",
     )

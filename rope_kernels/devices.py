@@ -92,6 +92,6 @@ def on_stream(handle: int | None, device: torch.device) -> Iterator[None]:
     if handle is None:
         yield
         return
-    stream = torch.cuda.ExternalStream(handle, device) if handle else torch.cuda.default_stream(device)  # type: ignore[no-untyped-call]
+    stream = torch.cuda.ExternalStream(handle, device) if handle else torch.cuda.default_stream(device)
     with torch.cuda.stream(stream):
         yield

@@ -134,9 +134,9 @@ class KernelPlan(Plan):
         return launcher.launch, launcher.pack(addresses), words
 
     def _schedule(self, spec: Spec) -> tuple[Launcher, object]:
-        tiling, threads, blocks = schedule(spec, self.call.tokens, self._kernels.sm_count)
+        tiling, grid = schedule(spec, self.call.tokens, self._kernels.sm_count)
         launcher = self._kernels.launchers[spec, tiling]
-        words = [blocks, threads, self.call.tokens]
+        words = list(grid)
         for operand, count in zip(self.call.operands, launcher.word_counts, strict=True):
             words += operand.words if operand else [0] * count
         return launcher, launcher.pack(words)

@@ -1,39 +1,50 @@
-"""The shape of a launch, as a pure function of the work and the device's SM count."""
+"""The shape of a launch, as a pure function of the work and the device's SM count.
+
+The constants were measured on an H100. docs/contributing.md says what each one trades.
+"""
 
 from functools import cache
 from typing import NamedTuple
 
-from rope_kernels.spec import Index, Spec
-from rope_kernels.tiling import WARP, Tiling, ceil_div, threads_per_token
+from rope_kernels.arguments import Grid
+from rope_kernels.spec import ActivationSpec, FusedSpec, Index, RopeSpec, Spec
+from rope_kernels.tiling import HeadTiles, Tiling, ceil_div, tiles
 
 MAX_BLOCKS = 2**31 - 1
-MAX_THREADS = 512
+# One warp for each of an SM's schedulers. Smaller blocks finish no sooner, and take longer to hand out.
+MIN_THREADS, MAX_THREADS = 128, 512
+# A block is handed out every 1.2 ns or so. Past a few an SM, each must move this much to keep the memory busy.
+FEW_BLOCKS_PER_SM, MIN_BLOCK_BYTES = 5, 8 * 1024
+# About what memory can deliver while the previous kernel drains. More only burdens L2 when the input is already there.
+PREFETCH_BYTES_PER_SM = 24 * 1024
+# A launch this far beyond L2's size finds little of its input there, so all its blocks prefetch.
+UNCACHED_BYTES_PER_SM = 1024 * 1024
+# Up to here a rotation waits on latency, and a guess of the positions saves it a trip.
+GUESSING_THREADS_PER_SM = 600
 
 
 class Schedule(NamedTuple):
     tiling: Tiling
-    threads: int
-    blocks: int
-
-
-@cache
-def tilings(spec: Spec) -> tuple[Tiling, ...]:
-    """The tilings that `prepare` compiles, from the one for the smallest launches to the one for the largest."""
-    return (Tiling(spec.widest_vector, 1, 2, 1), Tiling(spec.widest_vector, 2))
+    grid: Grid
 
 
 def schedule(spec: Spec, tokens: int, sm_count: int) -> Schedule:
     for tiling in tilings(spec):
-        total = tokens * threads_per_token(spec, tiling)
-        if total <= 1024 * sm_count:
+        share = tiles(spec, tiling)
+        total = tokens * share.threads_per_token
+        if tiling.capacity is None or total <= tiling.capacity * sm_count:
             break
-    threads = 256
-    while threads > WARP and total < threads * sm_count:
-        threads //= 2
+    threads, moved = MIN_THREADS, share.bytes_read + share.bytes_written
+    while (
+        threads < MAX_THREADS and total > threads * FEW_BLOCKS_PER_SM * sm_count and threads * moved < MIN_BLOCK_BYTES
+    ):
+        threads *= 2
     blocks = ceil_div(total, threads)
     if blocks > MAX_BLOCKS:
         raise ValueError(f"{tokens} tokens need {blocks} blocks, and one launch has at most {MAX_BLOCKS}: split them")
-    return Schedule(tiling, threads, blocks)
+    uncached = total * moved > UNCACHED_BYTES_PER_SM * sm_count
+    prefetching = blocks if uncached else PREFETCH_BYTES_PER_SM * sm_count // (threads * share.bytes_read)
+    return Schedule(tiling, Grid(threads, blocks, prefetching, tokens))
 
 
 def locate(block: Index, thread: Index, threads: Index, threads_per_token: int) -> tuple[Index, Index]:
@@ -41,3 +52,48 @@ def locate(block: Index, thread: Index, threads: Index, threads_per_token: int) 
     index = block * threads + thread
     token = index // threads_per_token
     return token, index - token * threads_per_token
+
+
+@cache
+def tilings(spec: Spec) -> tuple[Tiling, ...]:
+    """The tilings that `prepare` compiles, from the one for the smallest launches to the one for the largest."""
+    if isinstance(spec, ActivationSpec):
+        return _activation_tilings(spec)
+    return _fused_tilings(spec) if isinstance(spec, FusedSpec) else _rope_tilings(spec)
+
+
+def _activation_tilings(spec: ActivationSpec) -> tuple[Tiling, ...]:
+    """Four elements a thread while more threads help, then the widest accesses, and at least 8 bytes of output."""
+    vector = spec.widest_vector
+    large = Tiling(vector, repeat=max(1, 8 // (vector * spec.dtype.itemsize)))
+    return (large,) if large == Tiling(min(vector, 4)) else (Tiling(min(vector, 4), capacity=3500), large)
+
+
+def _rope_tilings(spec: RopeSpec) -> tuple[Tiling, ...]:
+    vector = spec.widest_vector
+    single = HeadTiles(spec, Tiling(vector))
+    if single.chunks_per_cell == 2:
+        return (_guessing(spec), Tiling(vector)) if _guessing(spec).guess else (Tiling(vector),)
+    # One chunk is too little work to repay a guess. In a narrow head, two heads a thread share one read of the angles.
+    if spec.angles.axes and single.lanes <= 8 and spec.q_heads > 1:
+        return Tiling(vector, capacity=2048), Tiling(vector, repeat=2)
+    return (Tiling(vector),)
+
+
+def _fused_tilings(spec: FusedSpec) -> tuple[Tiling, ...]:
+    """The weights, angles and addresses cost as many registers as a head, so large launches share them among heads.
+
+    The vector never changes, since it fixes the order of the norm's sum.
+    """
+    vector = spec.widest_vector
+    registers = HeadTiles(spec, Tiling(vector)).bytes_read // min(4, vector * spec.dtype.itemsize)
+    most = max(1, min(4, spec.q_heads, 32 // registers))
+    middle = [Tiling(vector, repeat=2, capacity=2048)] if most > 2 else []
+    return _guessing(spec), *middle, Tiling(vector, repeat=most)
+
+
+def _guessing(spec: RopeSpec) -> Tiling:
+    """The tiling of the smallest launches. A guess doubles the code of the angles' loads, so they must be few."""
+    vector = spec.widest_vector
+    few_loads = len(spec.angles.runs(HeadTiles(spec, Tiling(vector)).cell_size // 2)) <= 2
+    return Tiling(vector, capacity=GUESSING_THREADS_PER_SM, guess=bool(spec.angles.axes) and few_loads)

@@ -98,6 +98,7 @@ class RopeSpec:
 
     Attributes:
         access: The widest memory access, in bytes, that the kernel may use.
+        in_place: Whether each output is known to be its input, which saves the arithmetic of its addresses.
         whole_head: Whether the channels that do not rotate are visited too.
     """
 
@@ -107,6 +108,7 @@ class RopeSpec:
     k_heads: int
     rotation: Rotation
     angles: Angles
+    in_place: bool
     whole_head: bool
 
     @property

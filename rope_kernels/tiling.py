@@ -18,16 +18,14 @@ class Tiling:
     Attributes:
         vector: Elements in one memory access.
         repeat: Heads that share one read of the angles, or vectors of an activation.
-        guess_positions: Read the positions before the previous kernel ends, and confirm them after.
+        capacity: The most threads for each SM that it serves, or None for the tiling of the largest launches.
+        guess: Read the positions before the previous kernel ends, and confirm them after.
     """
 
     vector: int
     repeat: int = 1
-    guess_positions: int = 0
-    prefetch: int = 0
-    release: int = 0
-    evict: int = 0
-    pin: int = 0
+    capacity: int | None = None
+    guess: bool = False
 
 
 class HeadTiles:
@@ -56,6 +54,7 @@ class HeadTiles:
         self.cells_per_lane = ceil_div(self.cells, self.lanes)
         self.groups = [ceil_div(heads, self.repeat) for heads in self.heads]
         self.threads_per_token = sum(self.groups) * self.lanes
+        self.bytes_read = self.bytes_written = self.repeat * self.cells_per_lane * self.cell_size * spec.dtype.itemsize
 
     def locate(self, tile: Index) -> tuple[Index, list[tuple[Index, Index]], list[Index]]:
         """A thread's tensor (Q, K or V), its heads there with whether each exists, and its cells."""
@@ -100,6 +99,8 @@ class RowTiles:
         self.vector, self.repeat = tiling.vector, tiling.repeat
         self.vectors = spec.width // tiling.vector
         self.threads_per_token = ceil_div(self.vectors, tiling.repeat)
+        self.bytes_written = tiling.repeat * tiling.vector * spec.dtype.itemsize
+        self.bytes_read = self.bytes_written * (1 if spec.gating == "plain" else 2)
 
     def chunks(self, tile: Index) -> list[tuple[Index, Index]]:
         """The first column of each of a thread's vectors, and whether that vector exists."""
@@ -111,5 +112,5 @@ class RowTiles:
         return chunks
 
 
-def threads_per_token(spec: Spec, tiling: Tiling) -> int:
-    return (RowTiles(spec, tiling) if isinstance(spec, ActivationSpec) else HeadTiles(spec, tiling)).threads_per_token
+def tiles(spec: Spec, tiling: Tiling) -> HeadTiles | RowTiles:
+    return RowTiles(spec, tiling) if isinstance(spec, ActivationSpec) else HeadTiles(spec, tiling)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from rope_kernels import compiler
+from rope_kernels import compiler, devices
 from rope_kernels.demo.models import MAX_TOKENS, MODELS, Model, Step
 
 LAUNCHES = 50
@@ -25,7 +25,8 @@ def main(arguments: list[str] | None = None) -> int:
         if device == "cpu":
             _compile_all()
         else:
-            print(f"{torch.cuda.get_device_name()}: BF16, in a CUDA graph replayed on changed inputs")
+            arch = devices.architecture(torch.empty(1, device=device).device)  # also imports the DSL and starts CUDA
+            print(f"{torch.cuda.get_device_name()} ({arch.name}): BF16, in a CUDA graph replayed on changed inputs")
         return 0 if _run_all(device) else 1
     except RuntimeError as error:
         raise SystemExit(f"error: {error}") from error
@@ -63,7 +64,7 @@ def _time_on_gpu(op: Any, step: Step) -> float:
             step.execute(op)
 
     def replay() -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         graph.replay()  # keeps the GPU busy while the timed replay is launched
         start.record()
         graph.replay()

@@ -1,5 +1,6 @@
 """Routes a one-call function to a cached op, or to plain PyTorch where the kernels cannot serve it."""
 
+import sys
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
@@ -35,7 +36,7 @@ class Binding(NamedTuple):
 # Ops are never evicted, since a CUDA graph may have captured one. Routes only save time.
 _ops: dict[Hashable, Forward] = {}
 _routes: dict[Hashable, Route] = {}
-_warned: set[tuple[str, str]] = set()
+_warned: set[str] = set()
 
 
 def dispatch(bind: Callable[..., Binding | None], tensors: Tensors, *options: Hashable) -> None:
@@ -54,7 +55,9 @@ def dispatch(bind: Callable[..., Binding | None], tensors: Tensors, *options: Ha
 def _route(binding: Binding, tensors: Tensors, addresses: Addresses) -> Route:
     device = _common_device(binding, tensors)
     # Checked on dense FP32 stand-ins first: what is wrong there is the caller's error, and no cause to fall back.
-    generic = {key: torch.float32 if key.endswith("dtype") else value for key, value in binding.options.items()}
+    generic: dict[str, Any] = {
+        key: torch.float32 if key.endswith("dtype") else value for key, value in binding.options.items()
+    }
     checker = binding.op(**generic, alignment=4)
     checker._check(_each(_stand_in, tensors, binding.shapes), torch.device("meta"))
     aliasing = Aliasing(binding.names, [None if x is None else Extent.of(x) for x in tensors], binding.op._OUTPUTS)
@@ -64,9 +67,9 @@ def _route(binding: Binding, tensors: Tensors, addresses: Addresses) -> Route:
         try:
             return _kernel_route(binding, tensors, addresses, device)
         except (TypeError, ValueError, RuntimeError) as error:
-            _warn_once(binding.function, type(error).__name__, str(error))
+            _warn_once(binding.function, str(error))
     elif device.type not in ("cpu", "meta"):
-        _warn_once(binding.function, "device", f"the kernels need a CUDA device, got {device}")
+        _warn_once(binding.function, f"the kernels need a CUDA device, got {device}")
     return partial(_run_in_torch, checker, binding.shapes, aliasing)
 
 
@@ -116,7 +119,10 @@ def _common_device(binding: Binding, tensors: Any) -> torch.device:
     return device
 
 
-def _warn_once(function: str, kind: str, reason: str) -> None:
-    if (function, kind) not in _warned:
-        _warned.add((function, kind))
-        warnings.warn(f"rope_kernels.{function} falls back to plain PyTorch, which is slow: {reason}", stacklevel=6)
+def _warn_once(function: str, reason: str) -> None:
+    if function not in _warned:
+        _warned.add(function)
+        frame, level = sys._getframe(), 1
+        while frame.f_back and frame.f_globals["__name__"].startswith("rope_kernels."):
+            frame, level = frame.f_back, level + 1
+        warnings.warn(f"rope_kernels.{function} falls back to plain PyTorch, which is slow: {reason}", stacklevel=level)

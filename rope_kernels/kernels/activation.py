@@ -4,8 +4,10 @@ from cutlass import Float32
 
 from rope_kernels.arguments import ActivationArguments
 from rope_kernels.kernels.activation_formulas import Formulas
-from rope_kernels.kernels.launch import Kernel
-from rope_kernels.kernels.memory import Fragment, floats, fragment, load, offset, prefetch, round_into, store
+from rope_kernels.kernels.fragments import Fragment, floats, fragment, round_into
+from rope_kernels.kernels.launch import Kernel, Thread
+from rope_kernels.kernels.memory import load, offset, prefetch, store
+from rope_kernels.kernels.select import both
 from rope_kernels.spec import ActivationSpec, DType, Index
 from rope_kernels.tiling import RowTiles, Tiling
 
@@ -17,30 +19,28 @@ class ActivationKernel(Kernel):
         super().__init__(spec, tiling, pdl)
         self.spec = spec
         self.tiles = RowTiles(spec, tiling)
-        self.formula = getattr(Formulas(precise=spec.dtype is DType.FP32), spec.name)
+        self.formula = getattr(Formulas(precise=spec.dtype is DType.FP32 or spec.round_activation), spec.name)
 
-    def work(self, arguments: ActivationArguments, token: Index, tile: Index) -> None:
+    def work(self, arguments: ActivationArguments, thread: Thread) -> None:
         spec, (x, out) = self.spec, arguments
-        chunks = self.tiles.chunks(tile)
-        x_row, out_row = offset(x.address, (token, x.row_stride)), offset(out.address, (token, out.row_stride))
+        chunks = self.tiles.chunks(thread.tile)
+        x_row, out_row = (offset(rows.address, (thread.token, rows.row_stride)) for rows in (x, out))
         inputs = [self._inputs(x_row, column) for column, _ in chunks]
         reads = [(*part, exists) for parts, (_, exists) in zip(inputs, chunks, strict=True) for part in parts]
-        if self.tiling.prefetch:
-            for address, _, exists in reads:
-                prefetch(address, exists)
+        targets = [offset(out_row, (column, spec.dtype.itemsize)) for column, _ in chunks]
+        for address, _, exists in reads:
+            prefetch(address, both(thread.prefetches, exists))
 
-        self.wait_for_inputs(
-            *(address for address, _, _ in reads),
-            *(offset(out_row, (column, spec.dtype.itemsize)) for column, _ in chunks),
-        )
+        self.handshake.wait(*(address for address, _, _ in reads), *targets)
+        self.handshake.release()
         for address, registers, exists in reads:
-            registers.fill(0.0)
-            load(address, registers, spec.access, exists, True)
-        self.release(1)
-        for parts, (column, exists) in zip(inputs, chunks, strict=True):
+            load(address, registers, spec.access, exists)
+        if len(chunks) > 1:
+            self.handshake.release()
+        for parts, target, (_, exists) in zip(inputs, targets, chunks, strict=True):
             result = fragment(spec.dtype, self.tiling.vector)
             round_into(result, self._activate([floats(registers) for _, registers in parts], result))
-            store(offset(out_row, (column, spec.dtype.itemsize)), result, spec.access, exists)
+            store(target, result, spec.access, exists)
 
     def _inputs(self, row: Index, column: Index) -> list[tuple[Index, Fragment]]:
         """The addresses that a vector of outputs reads, each with registers to hold it."""

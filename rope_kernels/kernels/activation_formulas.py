@@ -18,7 +18,9 @@ LOG2_NORMAL_TAIL = (
 
 
 class Formulas:
-    """`precise` trades the approximations that only 16-bit outputs hide for the full-precision functions."""
+    """`precise` uses full-precision erf and tanh. FP32 outputs need them, and so does a gate that is rounded before
+    the multiply, where a small error can move the rounding by a whole step.
+    """
 
     def __init__(self, precise: bool) -> None:
         self.precise = precise

@@ -1,9 +1,11 @@
-"""One thread's cells of one head, held in registers."""
+"""One thread's cell of one head, held in registers."""
 
 from cutlass import cute
 
 from rope_kernels.arguments import Heads
-from rope_kernels.kernels.memory import Condition, Fragment, fragment, load, offset, prefetch, store
+from rope_kernels.kernels.fragments import Fragment, fragment
+from rope_kernels.kernels.memory import load, offset, prefetch, store
+from rope_kernels.kernels.select import Condition, both
 from rope_kernels.spec import DType, Index
 from rope_kernels.tiling import HeadTiles
 
@@ -13,27 +15,28 @@ def head_address(heads: Heads, token: Index, head: Index) -> Index:
 
 
 class Cell:
-    """The registers of one cell, and where its chunks lie in a head."""
+    """The registers of one cell, and where its chunks lie. Each method takes the byte address of a head."""
 
     def __init__(self, tiles: HeadTiles, index: Index, dtype: DType, exists: Condition = True) -> None:
+        self.index = index
         self.values = fragment(dtype, tiles.cell_size)
         self.itemsize = dtype.itemsize
         self.access = tiles.vector * dtype.itemsize
         self.chunks: list[tuple[Fragment, Index, Condition]] = [
-            (cute.local_tile(self.values, (tiles.vector,), (part,)), channel, exists & chunk_exists)
+            (cute.local_tile(self.values, (tiles.vector,), (part,)), channel, both(exists, chunk_exists))
             for part, (channel, chunk_exists) in enumerate(tiles.chunks(index))
         ]
 
-    def prefetch(self, head: Index) -> None:
+    def prefetch(self, head: Index, condition: Condition) -> None:
         for _, channel, exists in self.chunks:
-            prefetch(offset(head, (channel, self.itemsize)), exists)
+            prefetch(offset(head, (channel, self.itemsize)), both(exists, condition))
 
-    def load(self, head: Index, condition: Condition = True, data: bool = True) -> None:
-        """Read from the head at byte address `head`. What is not read is zero."""
+    def load(self, head: Index) -> None:
+        """A chunk that does not exist reads as zeros, which add nothing to a norm."""
         self.values.fill(0.0)
         for registers, channel, exists in self.chunks:
-            load(offset(head, (channel, self.itemsize)), registers, self.access, exists & condition, data)
+            load(offset(head, (channel, self.itemsize)), registers, self.access, exists)
 
     def store(self, head: Index, condition: Condition = True) -> None:
         for registers, channel, exists in self.chunks:
-            store(offset(head, (channel, self.itemsize)), registers, self.access, exists & condition)
+            store(offset(head, (channel, self.itemsize)), registers, self.access, both(exists, condition))

@@ -1,68 +1,63 @@
-"""What every kernel shares: the launcher, the thread's place in the work, and the PDL handshake."""
+"""What every kernel shares: the launcher, and each thread's place in the work."""
 
-from functools import reduce
-from operator import or_
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from cuda.bindings.driver import CUstream
 from cutlass import Int32, Uint32, Uint64, cute
 
-from rope_kernels.arguments import assemble
-from rope_kernels.kernels.select import when
+from rope_kernels.arguments import Grid, assemble
+from rope_kernels.kernels.pdl import Handshake
+from rope_kernels.kernels.select import Condition
 from rope_kernels.schedule import MAX_THREADS, locate
 from rope_kernels.spec import Index, Spec
-from rope_kernels.tiling import Tiling, threads_per_token
+from rope_kernels.tiling import Tiling, tiles
+
+
+class Thread(NamedTuple):
+    token: Index
+    tile: Index
+    prefetches: Condition
 
 
 class Kernel:
     """A subclass names its `Arguments` and writes `work`, the body of one thread."""
 
-    Arguments: ClassVar[type]
+    Arguments: ClassVar[Any]
 
     def __init__(self, spec: Spec, tiling: Tiling, pdl: bool) -> None:
-        self.threads_per_token = threads_per_token(spec, tiling)
+        self.threads_per_token = tiles(spec, tiling).threads_per_token
         self.tiling = tiling
-        self.pdl = pdl
-        from rope_kernels.kernels.memory import EVICT
-
-        EVICT[0] = tiling.evict
+        self.handshake = Handshake(pdl)
+        # Only the last tiling can have 2^32 threads. Offsets are 64-bit in all of them.
+        self.index_type = Uint32 if tiling.capacity else Uint64
 
     @cute.jit
     def __call__(self, addresses: Any, words: Any, stream: CUstream) -> None:
-        blocks, threads, tokens = words[:3]
-        self.kernel(tokens, addresses, words[3:]).launch(
-            grid=(Int32(blocks), 1, 1),
-            block=(Int32(threads), 1, 1),
+        grid = Grid(*words[: len(Grid._fields)])
+        arguments = assemble(self.Arguments, addresses, words[len(grid) :])
+        # Each 64 bytes of parameters is one more miss in the constant cache.
+        arguments = arguments._replace(**dict.fromkeys(self.unused()))
+        self.kernel(self.index_type(grid.tokens), Int32(grid.prefetching), arguments).launch(
+            grid=(Int32(grid.blocks), 1, 1),
+            block=(Int32(grid.threads), 1, 1),
             max_number_threads=(MAX_THREADS, 1, 1),
             stream=stream,
-            use_pdl=self.pdl,
+            use_pdl=self.handshake.enabled,
         )
 
     @cute.kernel
-    def kernel(self, tokens: Index, addresses: Any, words: Any) -> None:
+    def kernel(self, tokens: Index, prefetching: Index, arguments: Any) -> None:
         block, thread, threads = cute.arch.block_idx()[0], cute.arch.thread_idx()[0], cute.arch.block_dim()[0]
-        token, tile = locate(_widen(block), _widen(thread), _widen(threads), self.threads_per_token)
-        if token < Uint64(tokens):
-            self.work(assemble(self.Arguments, addresses, words), token, Uint32(tile))
+        place = [self.index_type(Uint32(value)) for value in (block, thread, threads)]
+        token, tile = locate(place[0], place[1], place[2], self.threads_per_token)
+        if token < tokens:
+            # A tiling that guesses is short of time before the wait, and a prefetch costs it more than it saves.
+            prefetches = False if self.tiling.guess else block < prefetching
+            self.work(arguments, Thread(token, Uint32(tile), prefetches))
 
-    def work(self, arguments: Any, token: Index, tile: Index) -> None:
+    def unused(self) -> list[str]:
+        """The arguments that this variant never reads."""
+        return []
+
+    def work(self, arguments: Any, thread: Thread) -> None:
         raise NotImplementedError
-
-    def wait_for_inputs(self, *ready: Index) -> None:
-        """Wait until the previous kernel's writes are visible, then let the next kernel start its own set-up."""
-        if self.pdl:
-            if self.tiling.release == 3:
-                cute.arch.griddepcontrol_launch_dependents()
-            if self.tiling.pin:
-                when(reduce(or_, ready) + 1 != 0, cute.arch.griddepcontrol_wait)
-            else:
-                cute.arch.griddepcontrol_wait()
-            self.release(0)
-
-    def release(self, at: int) -> None:
-        if self.pdl and self.tiling.release == at:
-            cute.arch.griddepcontrol_launch_dependents()
-
-
-def _widen(index: Index) -> Index:
-    return Uint64(Uint32(index))

@@ -1,14 +1,13 @@
 """The kernel behind the text, vision and tail RoPE ops."""
 
-
 from rope_kernels.arguments import RopeArguments
 from rope_kernels.kernels.angles import AngleReader
+from rope_kernels.kernels.fragments import floats, round_into
 from rope_kernels.kernels.heads import Cell, head_address
-from rope_kernels.kernels.launch import Kernel
-from rope_kernels.kernels.memory import floats, round_into
+from rope_kernels.kernels.launch import Kernel, Thread
 from rope_kernels.kernels.rotation import rotate
-from rope_kernels.kernels.select import pick, when
-from rope_kernels.spec import Index, RopeSpec
+from rope_kernels.kernels.select import both, pick, when
+from rope_kernels.spec import RopeSpec
 from rope_kernels.tiling import HeadTiles, Tiling
 
 
@@ -20,29 +19,40 @@ class RopeKernel(Kernel):
         self.spec = spec
         self.tiles = HeadTiles(spec, tiling)
 
-    def work(self, arguments: RopeArguments, token: Index, tile: Index) -> None:
-        spec, tiles = self.spec, self.tiles
-        tensor, heads, (index,) = tiles.locate(tile)
-        source, target = pick(tensor, [arguments.q, arguments.k]), pick(tensor, [arguments.q_out, arguments.k_out])
-        cells = [Cell(tiles, index, spec.dtype, exists) for _, exists in heads]
-        sources = [head_address(source, token, head) for head, _ in heads]
-        targets = [head_address(target, token, head) for head, _ in heads]
-        if self.tiling.prefetch:
-            for cell, address in zip(cells, sources, strict=True):
-                cell.prefetch(address)
-        reader = AngleReader(spec, self.tiling, tiles, arguments, token, [index])
+    def unused(self) -> list[str]:
+        spec = self.spec
+        needed = {
+            "q_out": not spec.in_place,
+            "k": spec.k_heads,
+            "k_out": spec.k_heads and not spec.in_place,
+            "positions": spec.angles.axes,
+            "sin": spec.angles.storage == "split",
+        }
+        return [name for name, is_needed in needed.items() if not is_needed]
 
-        self.wait_for_inputs(*sources, *targets, *reader.ready)
+    def work(self, arguments: RopeArguments, thread: Thread) -> None:
+        spec, tiles = self.spec, self.tiles
+        tensor, heads, (index,) = tiles.locate(thread.tile)
+        source = pick(tensor, [arguments.q, arguments.k])
+        target = source if spec.in_place else pick(tensor, [arguments.q_out, arguments.k_out])
+        cells = [Cell(tiles, index, spec.dtype, exists) for _, exists in heads]
+        sources, targets = ([head_address(side, thread.token, head) for head, _ in heads] for side in (source, target))
+        for cell, address in zip(cells, sources, strict=True):
+            cell.prefetch(address, thread.prefetches)
+        reader = AngleReader(spec, tiles, arguments, thread, [index], self.tiling.guess)
+
+        self.handshake.wait(*sources, *targets, *reader.addresses)
+        if not spec.angles.axes:
+            self.handshake.release()  # no load waits for a position, so none gains by going first
         for cell, address in zip(cells, sources, strict=True):
             cell.load(address)
-        turns, (angles,) = reader.read()
-        self.release(1)
+        turns, (angles,) = reader.read(self.handshake)
 
         def turn() -> None:
             for cell in cells:
                 round_into(cell.values, rotate(spec.rotation, floats(cell.values), angles))
 
-        turns = turns & tiles.rotates(index)
+        turns = both(turns, tiles.rotates(index))
         when(turns, turn)
         for cell, address in zip(cells, targets, strict=True):
-            cell.store(address, turns | (source.address != target.address))
+            cell.store(address, turns if spec.in_place else turns | (source.address != target.address))

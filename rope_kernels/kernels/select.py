@@ -1,6 +1,8 @@
 """Choices that fold away when they are known at compile time."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import and_
 from typing import Any
 
 from cutlass import cute, select_
@@ -8,6 +10,12 @@ from cutlass import cute, select_
 from rope_kernels.spec import Index
 
 Condition = Any  # a Python bool, known at compile time, or a device Boolean
+
+
+def both(*conditions: Condition) -> Condition:
+    if any(condition is False for condition in conditions):
+        return False
+    return reduce(and_, [condition for condition in conditions if condition is not True] or [True])
 
 
 def where(condition: Condition, if_true: Any, if_false: Any) -> Any:
@@ -19,7 +27,9 @@ def where(condition: Condition, if_true: Any, if_false: Any) -> Any:
 
 
 def pick(index: Index, options: Sequence[Any]) -> Any:
-    """`options[index]`, for device values or for records of them."""
+    """`options[index]`, for device values or for records of them. An index past the end gives the first."""
+    if isinstance(index, int):
+        return options[index]
     chosen = options[0]
     if isinstance(chosen, tuple):
         return type(chosen)(*(pick(index, field) for field in zip(*options, strict=True)))
@@ -28,7 +38,7 @@ def pick(index: Index, options: Sequence[Any]) -> Any:
     return chosen
 
 
-def when(condition: Condition, action: Callable[[], None]) -> None:
+def when(condition: Condition, action: Callable[[], object]) -> None:
     """A device `if` for undecorated code. `action` works by its effect on memory or on fragments."""
     if condition is True:
         action()
@@ -37,6 +47,6 @@ def when(condition: Condition, action: Callable[[], None]) -> None:
 
 
 @cute.jit
-def _branch(condition: Condition, action: Callable[[], None]) -> None:
+def _branch(condition: Condition, action: Callable[[], object]) -> None:
     if condition:
         action()

@@ -126,6 +126,7 @@ class FusedRoPEForward(TextRotaryForward):
             slots: With a cache, int32 or int64 `[T]`: page `slot // page_size`, row `slot % page_size`. One that is
                 negative or past the cache writes nothing. Tokens that share a slot leave a mix of their values.
             k_scale: With an FP8 cache, a one-element FP32 tensor on the device. The cache holds K divided by it.
+                It must lie between 1e-20 and 1e20, which the host cannot check.
             v_scale: Likewise for V.
             cos_sin: As in `RoPEForward.execute`.
             stream: A `torch.cuda.Stream`, a `CUstream` or a handle. By default torch's current stream.
@@ -136,7 +137,7 @@ class FusedRoPEForward(TextRotaryForward):
         )
 
     def _spec(self, access: int, in_place: bool) -> FusedSpec:
-        rope = super()._spec(access, in_place and not self._norm.of_qk and self._cache_dtype is None)
+        rope = super()._spec(access, in_place=False)  # one kernel serves both, and skips what is unchanged
         cache_dtype = None if self._cache_dtype is None else STORAGE_TYPES[self._cache_dtype]
         return FusedSpec(**vars(rope), norm=self._norm, cache_dtype=cache_dtype)
 

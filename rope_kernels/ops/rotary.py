@@ -1,7 +1,7 @@
 """What the RoPE ops share: the rotation's options, the table, and the checks of Q, K and the angles."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_args
 
 import torch
 
@@ -36,12 +36,12 @@ def checked_rotation(
     if offset + width > head_dim:
         window = f"rotary_offset + rotary_dim must be at most head_dim={head_dim}, got {offset} + {width}"
         raise ValueError(window if offset else f"rotary_dim must be at most head_dim={head_dim}, got {width}")
-    order = one_of("fma_order", fma_order, ("cos", "sin", "complex"))
+    order: FmaOrder = one_of("fma_order", fma_order, get_args(FmaOrder))
     return Rotation(head_dim, width, offset, flag("interleaved", interleaved), flag("inverse", inverse), order)
 
 
 class RotaryForward(Forward):
-    """An op over the tensors (q, q_out, k, k_out, positions, table, sin), of which any but the first two may be None."""
+    """An op over the tensors (q, q_out, k, k_out, positions, table, sin), of which some may be None."""
 
     _OUTPUTS: ClassVar[Mapping[int, int | None]] = {1: 0, 3: 2}
     _TABLE = 5
@@ -81,7 +81,7 @@ class RotaryForward(Forward):
     def _spec(self, access: int, in_place: bool) -> RopeSpec:
         whole_head = not in_place and self._rotation.rotary_dim < self._rotation.head_dim
         dtype = STORAGE_TYPES[self._dtype]
-        return RopeSpec(dtype, access, self._q_heads, self._k_heads, self._rotation, self._angles, whole_head)
+        return RopeSpec(dtype, access, self._q_heads, self._k_heads, self._rotation, self._angles, in_place, whole_head)
 
     def _build_table(self, device: torch.device) -> torch.Tensor | None:
         if self._frequencies is None:
