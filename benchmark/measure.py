@@ -2,14 +2,28 @@
 
 import gc
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 import torch
 
 from benchmark import timing
+from benchmark.results import MAX_DECODE_TOKENS
 from benchmark.timing import Timer, Work
-from benchmark.workload import COPY, EAGER, EMPTY, OURS, Buffers, Call, Provider, Workload, random, unwritten
+from benchmark.workload import (
+    COPY,
+    EAGER,
+    EMPTY,
+    OURS,
+    WITHOUT_PDL,
+    Buffers,
+    Call,
+    Provider,
+    Workload,
+    random,
+    unwritten,
+)
 
 BYTES_PER_GRAPH = 600e6
 MAX_LAUNCHES = 100
@@ -23,6 +37,10 @@ def warm_up(workload: Workload) -> None:
     torch._dynamo.config.automatic_dynamic_shapes = False
     for tokens in sorted({min(max(workload.tokens), 1024), min(workload.tokens)}, reverse=True):
         valid_providers(workload, workload.providers(), tokens, "cuda")
+        for call in workload.one_call(workload.buffers(tokens, "cuda")).values():
+            call()
+    if workload.between_gemms:
+        replace(workload, pdl=False).op("cuda")
     torch.cuda.empty_cache()
 
 
@@ -68,12 +86,19 @@ def _measure(workload: Workload, tokens: int, blocks: int) -> dict[str, Any]:
     # Eager PyTorch is many kernels a call and never near the best, so a shorter graph serves.
     calls[EAGER] = calls[EAGER][: max(1, launches // 10)]
     first = {name: bound[0] for name, bound in calls.items()}
+    eager_calls = first | workload.one_call(sets[0])
     calls |= _limits(size, launches)
+    captures = 3 if tokens <= MAX_DECODE_TOKENS else 1
     timers = {
-        "warm": {name: timing.gpu_timer(bound[:1] * len(bound), cold=False) for name, bound in calls.items()},
+        "warm": {
+            name: timing.gpu_timer([bound[0]] * len(bound), cold=False, captures=captures)
+            for name, bound in calls.items()
+        },
         "cold": {name: timing.gpu_timer(bound, cold=True) for name, bound in calls.items()},
         "replay": {name: timing.replay_timer(call) for name, call in first.items()},
-        "host": {name: timing.host_timer(call, min(20, len(calls[name]))) for name, call in first.items()},
+        "host": {
+            name: timing.host_timer(call, min(20, len(calls.get(name, sets)))) for name, call in eager_calls.items()
+        },
     }
     case = {"suite": workload.suite, "label": workload.label, "tokens": tokens, "bytes": size, "left_out": left_out}
     for kind, group in timers.items():
@@ -82,8 +107,9 @@ def _measure(workload: Workload, tokens: int, blocks: int) -> dict[str, Any]:
         if COPY in figures:
             figures[COPY] = min(figures[COPY], figures.pop("negation"))
     if workload.between_gemms and tokens <= MAX_GEMM_TOKENS:
+        compared = {**providers, WITHOUT_PDL: replace(workload, pdl=False).ours}
         added = between_gemms(
-            {name: bind(sets[0]) for name, bind in providers.items() if name != EAGER}, sets[0], 3 * blocks
+            {name: bind(sets[0]) for name, bind in compared.items() if name != EAGER}, sets[0], 3 * blocks
         )
         case["gemms"] = {name: timing.summarize(times) for name, times in added.items()}
     return case
@@ -103,7 +129,7 @@ def between_gemms(calls: Mapping[str, Call], buffers: Buffers, blocks: int) -> d
     timers: dict[str, Timer] = {}
     for name, call in {**calls, "": lambda: outputs}.items():
         layer(call)
-        timers[name] = timing.gpu_timer([partial(layer, call)] * (8 if tokens <= 256 else 2), cold=False)
+        timers[name] = timing.gpu_timer([partial(layer, call)] * (8 if tokens <= 256 else 2), cold=False, captures=3)
     samples = timing.paired(timers, blocks)
     alone = samples.pop("")
     return {name: [time - base for time, base in zip(times, alone, strict=True)] for name, times in samples.items()}

@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from benchmark.workload import COPY, EMPTY, OURS
+from benchmark.workload import NOT_PEERS, OURS
 
 CURRENT = Path(__file__).with_name("results.json")
 MAX_DECODE_TOKENS = 128
@@ -36,7 +36,7 @@ class Case:
 
     def fastest_peer(self, measure: str = "gpu") -> str:
         times = self.times(measure)
-        return min((name for name in times if name not in (OURS, COPY, EMPTY)), key=times.__getitem__)
+        return min((name for name in times if name not in NOT_PEERS), key=times.__getitem__)
 
     def speedup(self, measure: str = "gpu", over: str | None = None) -> float:
         times = self.times(measure)

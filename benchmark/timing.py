@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from itertools import cycle
 
 import torch
 
@@ -28,11 +29,18 @@ def capture(calls: Sequence[Work], *, keep_outputs: bool = False) -> torch.cuda.
     return graph
 
 
-def gpu_timer(calls: Sequence[Work], *, cold: bool) -> Timer:
-    """GPU time of one call in a graph. Work is queued first, so the replay's own launch is hidden."""
-    graph = capture(calls, keep_outputs=cold)
+def gpu_timer(calls: Sequence[Work], *, cold: bool, captures: int = 1) -> Timer:
+    """GPU time of one call in a graph. Work is queued first, so the replay's own launch is hidden.
+
+    Two captures of the same short calls can differ steadily by a tenth, so samples can rotate through several.
+    """
+    graphs = [capture(calls, keep_outputs=cold) for _ in range(captures)]
+    for graph in graphs:
+        graph.replay()  # the first replay uploads the graph
+    turns = cycle(graphs)
 
     def sample() -> Callable[[], float]:
+        graph = next(turns)
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         if cold:
             _flush_buffer().zero_()

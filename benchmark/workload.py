@@ -13,9 +13,13 @@ from torch import Tensor
 import rope_kernels as rk
 
 OURS, COPY, EMPTY = "rope_kernels", "copy", "empty launch"
+WITHOUT_PDL, ONE_CALL, ALLOCATION = "rope_kernels, pdl=False", "one-call function", "allocation"
+NOT_PEERS = (OURS, COPY, EMPTY, WITHOUT_PDL, ONE_CALL, ALLOCATION)
 COMPILED, EAGER = "torch.compile", "eager"
 DTYPE = torch.bfloat16
 TABLE_ROWS = 32768
+# About ten times a large prefill, to show that time stays linear. It is also a square image.
+HUGE = 400**2
 
 Buffers = SimpleNamespace
 Call = Callable[[], Sequence[Tensor]]
@@ -33,6 +37,7 @@ class Workload(ABC):
     label: str
     tokens: tuple[int, ...]
     between_gemms: bool = False
+    pdl: bool = True
 
     @abstractmethod
     def construct(self) -> rk.Forward: ...
@@ -58,6 +63,10 @@ class Workload(ABC):
         """The formula's further inputs: those with a leading token axis, then the others."""
         return (), ()
 
+    def one_call(self, buffers: Buffers) -> dict[str, Callable[[], object]]:
+        """The one-call function that does this job, if there is one, and apart from it the allocation it makes."""
+        return {}
+
     def op(self, device: torch.device | str) -> Any:
         return _prepared(self, torch.device(device).type)
 
@@ -82,6 +91,14 @@ class Workload(ABC):
         return {OURS: self.ours, **self.peers(), COMPILED: self.compiled, EAGER: self.eager}
 
 
+def as_heads(x: Tensor, head_dim: int) -> Tensor:
+    return torch.unflatten(x, 1, (-1, head_dim))
+
+
+def split_heads(x: Tensor, head_dim: int, *counts: int) -> Sequence[Tensor]:
+    return torch.split(as_heads(x, head_dim), list(counts), dim=1)
+
+
 def returning(outputs: Sequence[Tensor], function: Callable[..., object], /, *args: object, **kwargs: object) -> Call:
     def call() -> Sequence[Tensor]:
         function(*args, **kwargs)
@@ -102,7 +119,7 @@ def unwritten(*shape: int, device: str) -> Tensor:
 def text_positions(tokens: int, device: str) -> Tensor:
     """Scattered, as in a decode batch, up to 128 tokens, and consecutive above. Layers share them."""
     if tokens > 128:
-        return torch.arange(tokens, device=device)
+        return torch.arange(tokens, device=device) % TABLE_ROWS
     return torch.randint(TABLE_ROWS, (tokens,), generator=torch.Generator().manual_seed(0)).to(device)
 
 

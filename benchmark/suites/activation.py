@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +11,7 @@ from torch.nn.functional import gelu, relu, silu
 
 import rope_kernels as rk
 from benchmark import peers
-from benchmark.workload import Buffers, Call, Provider, Workload, random, returning, unwritten
+from benchmark.workload import ALLOCATION, ONE_CALL, Buffers, Call, Provider, Workload, random, returning, unwritten
 
 # Every CUDA peer has these three.
 COMMON_GATES = ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul")
@@ -45,14 +47,14 @@ class Activation(Workload):
     tokens: tuple[int, ...] = (1, 16, 64, 256, 1024, 4096, 16384)
     name: str
     width: int
-    parameters: tuple[tuple[str, float], ...]
+    parameters: tuple[tuple[str, Any], ...]
 
     @property
     def inputs(self) -> int:
         return 2 if "mul" in self.name else 1
 
     def construct(self) -> rk.Forward:
-        return rk.ActivationForward(self.name, width=self.width, **dict(self.parameters))  # type: ignore[arg-type]
+        return rk.ActivationForward(self.name, width=self.width, pdl=self.pdl, **dict(self.parameters))
 
     def buffers(self, tokens: int, device: str) -> Buffers:
         return Buffers(
@@ -69,6 +71,10 @@ class Activation(Workload):
 
     def ours(self, buffers: Buffers) -> Call:
         return returning([buffers.out], self.op(buffers.x.device).execute, buffers.x, out=buffers.out)
+
+    def one_call(self, buffers: Buffers) -> dict[str, Callable[[], object]]:
+        function = partial(getattr(rk, self.name), buffers.x, **dict(self.parameters))
+        return {ONE_CALL: function, ALLOCATION: partial(buffers.x.new_empty, buffers.out.shape)}
 
     def peers(self) -> dict[str, Provider]:
         found: dict[str, Provider] = {} if self.name == "swiglustep_and_mul" else {"vLLM": self.vllm}

@@ -19,6 +19,7 @@ from benchmark.workload import (
     random,
     returning,
     rotated,
+    split_heads,
     text_positions,
     unwritten,
 )
@@ -51,6 +52,7 @@ class Fused(Workload):
             cache_dtype=self.cache_dtype,
             frequencies=rk.Frequencies(1e6),
             max_positions=TABLE_ROWS,
+            pdl=self.pdl,
         )
 
     def buffers(self, tokens: int, device: str) -> Buffers:
@@ -70,7 +72,7 @@ class Fused(Workload):
         return tokens * self.head_dim * per_channel
 
     def split(self, x: Tensor) -> Sequence[Tensor]:
-        return x.unflatten(1, (-1, self.head_dim)).split([self.q_heads, self.k_heads, self.k_heads], dim=1)
+        return split_heads(x, self.head_dim, self.q_heads, self.k_heads, self.k_heads)
 
     def formula_inputs(self, buffers: Buffers) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         k_cache, v_cache = buffers.cache.flatten(1, 2)
@@ -84,8 +86,8 @@ class Fused(Workload):
             rotated(torch.rms_norm(heads.float(), [self.head_dim], weight.float(), EPS), cos, sin, False)
             for heads, weight in ((q, weights[0]), (k, weights[1]))
         )
-        for cache, rows in ((k_cache, k), (v_cache, v)):
-            cache[slots] = (rows.float() / scale).clamp(-448, 448).to(cache.dtype) if self.fp8 else rows
+        for paged, rows in ((k_cache, k), (v_cache, v)):
+            paged[slots] = (rows.float() / scale).clamp(-448, 448).to(paged.dtype) if self.fp8 else rows
         return q, k_cache, v_cache
 
     def ours(self, buffers: Buffers) -> Call:

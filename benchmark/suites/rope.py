@@ -1,14 +1,28 @@
 """Text RoPE, in place on the Q and K views of packed QKV."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import rope_kernels as rk
 from benchmark import peers
-from benchmark.workload import TABLE_ROWS, Buffers, Call, Provider, Workload, random, returning, rotated, text_positions
+from benchmark.workload import (
+    ONE_CALL,
+    TABLE_ROWS,
+    Buffers,
+    Call,
+    Provider,
+    Workload,
+    random,
+    returning,
+    rotated,
+    split_heads,
+    text_positions,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +48,7 @@ class Rope(Workload):
             mrope_interleaved=self.mrope_section is not None,
             frequencies=self.frequencies,
             max_positions=TABLE_ROWS,
+            pdl=self.pdl,
         )
 
     def buffers(self, tokens: int, device: str) -> Buffers:
@@ -50,7 +65,7 @@ class Rope(Workload):
         return tokens * 4 * self.rotary_dim * (self.q_heads + self.k_heads + 1)
 
     def split(self, x: Tensor) -> Sequence[Tensor]:
-        return x.unflatten(1, (-1, self.head_dim)).split([self.q_heads, self.k_heads, self.k_heads], dim=1)[:2]
+        return split_heads(x, self.head_dim, self.q_heads, self.k_heads, self.k_heads)[:2]
 
     def formula_inputs(self, buffers: Buffers) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         return [buffers.positions.T.contiguous() if self.mrope_section else buffers.positions], [buffers.table]
@@ -77,6 +92,18 @@ class Rope(Workload):
     def ours(self, buffers: Buffers) -> Call:
         q, k = self.split(buffers.x)
         return returning((q, k), self.op(q.device).execute, q, k, positions=buffers.positions, q_out=q, k_out=k)
+
+    def one_call(self, buffers: Buffers) -> dict[str, Callable[[], object]]:
+        if self.mrope_section:
+            return {}
+        arguments: tuple[Any, ...] = (
+            buffers.positions,
+            *self.split(buffers.x),
+            self.head_dim,
+            buffers.table,
+            not self.interleaved,
+        )
+        return {ONE_CALL: partial(rk.rotary_embedding, *arguments)}
 
     def peers(self) -> dict[str, Provider]:
         return {} if self.mrope_section else {"vLLM": self.vllm, "SGLang": self.sglang, "FlashInfer": self.flashinfer}
@@ -116,9 +143,7 @@ class LatentRope(Rope):
         return {"vLLM": self.vllm, "SGLang": self.sglang}
 
 
-def _model(
-    name: str, heads: tuple[int, int], dims: tuple[int, int], frequencies: rk.Frequencies, **more: object
-) -> Rope:
+def _model(name: str, heads: tuple[int, int], dims: tuple[int, int], frequencies: rk.Frequencies, **more: Any) -> Rope:
     kind = LatentRope if heads[1] == 1 else Rope
     width = str(dims[0]) if dims[0] == dims[1] else f"{dims[0]}/{dims[1]}"
     return kind(
@@ -128,7 +153,7 @@ def _model(
         head_dim=dims[0],
         rotary_dim=dims[1],
         frequencies=frequencies,
-        **more,  # type: ignore[arg-type]
+        **more,
     )
 
 

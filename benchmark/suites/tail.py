@@ -1,8 +1,8 @@
 """DeepSeek V4.1's tail RoPE: out of place from per-token angles, and in place by position."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,11 +11,14 @@ from torch import Tensor
 import rope_kernels as rk
 from benchmark import peers
 from benchmark.workload import (
+    ALLOCATION,
+    ONE_CALL,
     TABLE_ROWS,
     Buffers,
     Call,
     Provider,
     Workload,
+    as_heads,
     random,
     returning,
     rotated,
@@ -40,7 +43,7 @@ class Tail(Workload):
     table: str
 
     def construct(self) -> rk.Forward:
-        return rk.TailRoPEForward(num_heads=self.heads, head_dim=self.head_dim, inverse=self.inverse)
+        return rk.TailRoPEForward(num_heads=self.heads, head_dim=self.head_dim, inverse=self.inverse, pdl=self.pdl)
 
     def buffers(self, tokens: int, device: str) -> Buffers:
         cos, sin = _table(self.table, device)[text_positions(tokens, device)].chunk(2, dim=1)
@@ -56,7 +59,7 @@ class Tail(Workload):
         return tokens * 4 * (self.heads * self.head_dim + TAIL)
 
     def as_heads(self, x: Tensor) -> Tensor:
-        return x.unflatten(1, (self.heads, self.head_dim))
+        return as_heads(x, self.head_dim)
 
     def formula_inputs(self, buffers: Buffers) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         return [buffers.cos, buffers.sin], []
@@ -68,6 +71,15 @@ class Tail(Workload):
     def ours(self, buffers: Buffers) -> Call:
         x, out = self.as_heads(buffers.x), self.as_heads(buffers.out)
         return returning([out], self.op(x.device).execute, x, out=out, cos=buffers.cos, sin=buffers.sin)
+
+    def one_call(self, buffers: Buffers) -> dict[str, Callable[[], object]]:
+        if "out" not in vars(buffers):
+            return {}
+        x = self.as_heads(buffers.x)
+        return {
+            ONE_CALL: partial(rk.tail_rope, x, buffers.cos, buffers.sin, inverse=self.inverse),
+            ALLOCATION: partial(torch.empty_like, x),
+        }
 
     def peers(self) -> dict[str, Provider]:
         return {"cuDNN": self.cudnn}
@@ -89,8 +101,10 @@ class Tail(Workload):
 @dataclass(frozen=True, kw_only=True)
 class TailInPlace(Tail):
     def construct(self) -> rk.Forward:
-        table = {"frequencies": TABLES[self.table], "max_positions": TABLE_ROWS}
-        return rk.TailRoPEForward(num_heads=self.heads, head_dim=self.head_dim, inverse=self.inverse, **table)  # type: ignore[arg-type]
+        table: dict[str, Any] = {"frequencies": TABLES[self.table], "max_positions": TABLE_ROWS}
+        return rk.TailRoPEForward(
+            num_heads=self.heads, head_dim=self.head_dim, inverse=self.inverse, pdl=self.pdl, **table
+        )
 
     def buffers(self, tokens: int, device: str) -> Buffers:
         x = random(tokens, self.heads * self.head_dim, device=device)

@@ -1,18 +1,30 @@
 """Vision RoPE on the Q and K views of packed QKV."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import product
 from math import isqrt
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 import rope_kernels as rk
 from benchmark import peers
-from benchmark.workload import Buffers, Call, Provider, Workload, random, returning, rotated, unwritten
+from benchmark.workload import (
+    ALLOCATION,
+    ONE_CALL,
+    Buffers,
+    Call,
+    Provider,
+    Workload,
+    random,
+    returning,
+    rotated,
+    split_heads,
+    unwritten,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,8 +38,10 @@ class Vision(Workload):
     layout: Literal["moonvit", "qwen_vl"] = "moonvit"
 
     def construct(self) -> rk.Forward:
-        table = {"frequencies": rk.Frequencies(), "max_positions": 512} if self.by_position else {}
-        return rk.VisionRoPEForward(num_heads=self.heads, head_dim=self.head_dim, layout=self.layout, **table)  # type: ignore[arg-type]
+        table: dict[str, Any] = {"frequencies": rk.Frequencies(), "max_positions": 512} if self.by_position else {}
+        return rk.VisionRoPEForward(
+            num_heads=self.heads, head_dim=self.head_dim, layout=self.layout, pdl=self.pdl, **table
+        )
 
     def buffers(self, tokens: int, device: str) -> Buffers:
         positions, freqs_cis = _square_image(tokens, self.head_dim, self.layout, device)
@@ -41,7 +55,7 @@ class Vision(Workload):
         return tokens * (8 * self.heads * self.head_dim + (16 if self.by_position else 4 * self.head_dim))
 
     def split(self, x: Tensor) -> Sequence[Tensor]:
-        return x.unflatten(1, (3, self.heads, self.head_dim)).unbind(1)[:2]
+        return split_heads(x, self.head_dim, self.heads, self.heads, self.heads)[:2]
 
     def formula_inputs(self, buffers: Buffers) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         return [torch.view_as_real(buffers.freqs_cis)], []
@@ -59,6 +73,15 @@ class Vision(Workload):
         q_out, k_out = (q, k) if self.in_place else buffers.out
         angles = {"positions": buffers.positions} if self.by_position else {"freqs_cis": buffers.freqs_cis}
         return returning((q_out, k_out), self.op(q.device).execute, q, k, q_out=q_out, k_out=k_out, **angles)
+
+    def one_call(self, buffers: Buffers) -> dict[str, Callable[[], object]]:
+        if self.in_place or self.by_position:
+            return {}
+        q, k = self.split(buffers.x)
+        return {
+            ONE_CALL: partial(rk.vision_rope, q, k, buffers.freqs_cis),
+            ALLOCATION: lambda: (torch.empty_like(q), torch.empty_like(k)),
+        }
 
     def peers(self) -> dict[str, Provider]:
         if self.layout != "moonvit":
@@ -95,14 +118,16 @@ def _square_image(tokens: int, head_dim: int, layout: str, device: str) -> tuple
 
 WORKLOADS = [
     Vision(
-        label=f"MoonViT {heads}x{head_dim}, {'in' if in_place else 'out of'} place, {'positions' if by_position else 'freqs_cis'}",
+        label=f"MoonViT {heads}x{head_dim}, {place}, {source}",
         heads=heads,
         head_dim=head_dim,
-        in_place=in_place,
-        by_position=by_position,
-        between_gemms=heads == 12 and by_position,
+        in_place=place == "in place",
+        by_position=source == "positions",
+        between_gemms=heads == 12 and source == "positions",
     )
-    for (heads, head_dim), in_place, by_position in product([(12, 128), (16, 72)], [False, True], [False, True])
+    for (heads, head_dim), place, source in product(
+        [(12, 128), (16, 72)], ["out of place", "in place"], ["freqs_cis", "positions"]
+    )
 ] + [
     Vision(
         label=f"Qwen-VL 16x{head_dim}, in place, positions",
