@@ -62,7 +62,12 @@ BAD_OPTIONS = [
 
 # Each maps a valid call's arguments to the ones that spoil it.
 BAD_ARGUMENTS = {
-    "k's heads": ("rope", lambda a: {"k": a["q"]}, ValueError, "k must have shape [8, 2, 64] or [8, 128], got [8, 4, 64]"),
+    "k's heads": (
+        "rope",
+        lambda a: {"k": a["q"]},
+        ValueError,
+        "k must have shape [8, 2, 64] or [8, 128], got [8, 4, 64]",
+    ),
     "k without k_out": ("rope", lambda a: {"k_out": None}, TypeError, "k_out must be a torch.Tensor, got None"),
     "no k": ("rope", lambda a: {"k": None, "k_out": None}, TypeError, "k must be"),
     "one more position": ("rope", lambda a: {"positions": a["positions"].new_zeros(9)}, ValueError, "[8], got [9]"),
@@ -74,28 +79,58 @@ BAD_ARGUMENTS = {
     "one input in place": ("vision", lambda a: {"k": a["q"], "q_out": a["q"]}, ValueError, "q_out overlaps k"),
     "no angles": ("vision", lambda a: {"positions": None}, TypeError, "positions must be"),
     "transposed positions": ("vision", lambda a: {"positions": a["positions"].T}, ValueError, "[8, 2], got [2, 8]"),
-    "positions without a table": ("vision-freqs", lambda a: {"positions": a["q"]}, ValueError, "positions must be None"),
+    "positions without a table": (
+        "vision-freqs",
+        lambda a: {"positions": a["q"]},
+        ValueError,
+        "positions must be None",
+    ),
     "lazy conjugate": ("vision-freqs", lambda a: {"freqs_cis": a["freqs_cis"].conj()}, ValueError, "resolve_conj"),
     "cos with a table": ("tail", lambda a: {"cos": a["x"]}, ValueError, "cos must be None"),
     "no sin": ("tail-cos-sin", lambda a: {"sin": None}, TypeError, "sin must be"),
-    "expanded output": ("tail", lambda a: {"out": a["out"][:1].expand(8, 3, 128)}, ValueError, "out must not overlap itself"),
-    "shifted output": ("tail", lambda a: {"x": a["x"][:7], "out": a["x"][1:], "positions": a["positions"][:7]}, ValueError, "out overlaps x"),
+    "expanded output": (
+        "tail",
+        lambda a: {"out": a["out"][:1].expand(8, 3, 128)},
+        ValueError,
+        "out must not overlap itself",
+    ),
+    "shifted output": (
+        "tail",
+        lambda a: {"x": a["x"][:7], "out": a["x"][1:], "positions": a["positions"][:7]},
+        ValueError,
+        "out overlaps x",
+    ),
     "strided channels": ("tail", lambda a: {"x": a["x"].repeat(1, 1, 2)[..., ::2]}, ValueError, "stride 1"),
     "no weight": ("fused", lambda a: {"k_weight": None}, TypeError, "k_weight must be"),
     "no scale": ("fused", lambda a: {"v_scale": None}, TypeError, "v_scale must be"),
     "float scale": ("fused", lambda a: {"k_scale": 1.0}, TypeError, "k_scale must be a torch.Tensor, got float"),
     "no slots": ("fused", lambda a: {"slots": None}, TypeError, "slots must be"),
     "no v": ("fused", lambda a: {"v": None}, TypeError, "v must be"),
-    "head-major shape": ("fused", lambda a: {"k_cache": a["k_cache"].transpose(1, 2)}, ValueError, "[pages, page_size, 2, 64]"),
-    "unequal caches": ("fused", lambda a: {"v_cache": a["v_cache"][1:]}, ValueError, "v_cache must have shape [3, 5, 2, 64]"),
+    "head-major shape": (
+        "fused",
+        lambda a: {"k_cache": a["k_cache"].transpose(1, 2)},
+        ValueError,
+        "[pages, page_size, 2, 64]",
+    ),
+    "unequal caches": (
+        "fused",
+        lambda a: {"v_cache": a["v_cache"][1:]},
+        ValueError,
+        "v_cache must have shape [3, 5, 2, 64]",
+    ),
     "one cache": ("fused", lambda a: {"v_cache": a["k_cache"]}, ValueError, "v_cache overlaps k_cache"),
     "k_out on v": ("fused", lambda a: {"k_out": a["v"]}, ValueError, "k_out overlaps v"),
     "odd gated width": ("activation", lambda a: {"x": a["x"][:, :511]}, ValueError, "[8, 512], got [8, 511]"),
     "gated in place": ("activation", lambda a: {"out": a["x"][:, :256]}, ValueError, "out overlaps x"),
-    "two row strides": ("activation", lambda a: {name: x.view(2, 4, -1)[:, :3] for name, x in a.items()}, ValueError, "one stride"),
+    "two row strides": (
+        "activation",
+        lambda a: {name: x.view(2, 4, -1)[:, :3] for name, x in a.items()},
+        ValueError,
+        "one stride",
+    ),
     "stream of the wrong kind": ("rope", lambda a: {"stream": "default"}, TypeError, "stream must be"),
     "negative stream": ("rope", lambda a: {"stream": -1}, ValueError, "stream must be"),
-}  # fmt: skip
+}
 
 
 def assert_refused(call, changes, error, message):

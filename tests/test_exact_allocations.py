@@ -1,16 +1,13 @@
 """Every kernel on tensors with no slack around them. `tests/sanitize.sh` runs this file under compute-sanitizer."""
 
-from unittest import mock
-
 import pytest
 import torch
 
-from rope_kernels import plan
-from rope_kernels.schedule import Schedule, tilings
-from rope_kernels.tiling import ceil_div, threads_per_token
+from rope_kernels.schedule import tilings
 from tests.support.calls import IN_PLACE, OUT_OF_PLACE, OWN_TABLE
 from tests.support.geometries import activation, fused, rope, tail, vision
 from tests.support.parameters import over
+from tests.support.schedules import forced
 
 GEOMETRIES = {
     "rope-72": rope(3, 1, 72),
@@ -20,6 +17,7 @@ GEOMETRIES = {
     "qwen-vl-80": vision(3, 80, layout="qwen_vl", **OWN_TABLE),
     "vision-freqs": vision(3, 72),
     "tail": tail(3, 128),
+    "tail-table": tail(3, 128, **OWN_TABLE),
     "fused-72": fused(3, 1, 72, cache_dtype=torch.bfloat16, v_norm=True),
     "fused-80/20-fp8": fused(3, 2, 80, rotary_dim=20, cache_dtype=torch.float8_e4m3fn),
     "gated-7": activation("silu_and_mul", 7),
@@ -36,8 +34,7 @@ def test_every_variant(geometry):
         spec = geometry.construct()._spec(16, all(layout.in_place))
         for tiling in tilings(spec):
             call = geometry.call(37, "cpu", layout)
-            forced = Schedule(tiling, 128, ceil_div(37 * threads_per_token(spec, tiling), 128))
-            with mock.patch.object(plan, "schedule", return_value=forced):
+            with forced(tiling):
                 call.check(lambda call=call: run_on_gpu(geometry, call))
 
 

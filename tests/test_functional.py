@@ -2,6 +2,7 @@
 
 import gc
 import warnings
+from itertools import product
 from unittest import mock
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 
 import rope_kernels as rk
 from benchmark import peers
+from rope_kernels.dtypes import FLOAT_DTYPES
 from rope_kernels.functional import dispatch
 from tests.support import oracle
 from tests.support.contract import captured
@@ -54,7 +56,7 @@ def packed(leading, flat, with_key, device, dtype):
 def expected_rotation(positions, x, cache, is_neox, offset=0, inverse=False):
     angles = oracle.gather(cache, positions.reshape(-1, 1), oracle.pair_sources(cache.shape[1] // 2))
     heads = x.reshape(positions.numel(), -1, 64)
-    return oracle.rotate(heads, *angles, offset=offset, interleaved=not is_neox, inverse=inverse)
+    return oracle.rotate(heads, *angles, offset=offset, interleaved=not is_neox, inverse=inverse, fma_order="complex")
 
 
 def adjacent(x, cos, sin, **options):
@@ -74,9 +76,7 @@ def test_rotary_embedding(leading, flat, with_key, is_neox, offset, inverse, dev
 
 @pytest.mark.gpu
 @every_form
-@pytest.mark.parametrize(
-    "dtypes", [(torch.bfloat16, torch.bfloat16), (torch.float16, torch.float32), (torch.float32,) * 2], ids=str
-)
+@pytest.mark.parametrize("dtypes", list(product(FLOAT_DTYPES, repeat=2)), ids=str)
 def test_rotary_embedding_agrees_with_vllm(leading, flat, with_key, is_neox, offset, inverse, dtypes, record_property):
     pytest.importorskip("vllm._C_stable_libtorch")
     cache, results = table(50, 64 - offset, "cuda", dtypes[1]), []

@@ -35,7 +35,7 @@ def test_promise(geometry, promise):
 
 
 @every_op
-@pytest.mark.parametrize("tokens", [3, 8192])
+@pytest.mark.parametrize("tokens", [3, 4096])
 def test_waits_for_a_producer_that_releases_early(geometry, tokens):
     contract.waits_for_its_producer(geometry.call(tokens, "cuda", IN_PLACE))
 

@@ -25,7 +25,8 @@ def test_importing_and_constructing_load_neither_the_dsl_nor_cuda():
         "from tests.support.geometries import EVERY_OP\n"
         "[geometry.construct() for geometry in EVERY_OP.values()]\n"
         "heavy = {'cutlass', 'cuda', 'tvm_ffi', 'transformers', 'triton'}\n"
-        "print([name for name in set(sys.modules) - before if name.split('.')[0] in heavy], torch.cuda.is_initialized())"
+        "loaded = [name for name in set(sys.modules) - before if name.split('.')[0] in heavy]\n"
+        "print(loaded, torch.cuda.is_initialized())"
     )
     assert run_python("-c", program).strip() == "[] False"
 

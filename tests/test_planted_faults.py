@@ -44,9 +44,9 @@ def test_host_fault_is_caught(fault, monkeypatch):
 
 @every_op
 def test_missing_pdl_wait_is_caught(geometry, monkeypatch):
-    from rope_kernels.kernels.launch import Kernel
+    from rope_kernels.kernels.pdl import Handshake
 
-    plant(monkeypatch, Kernel, "wait_for_inputs", "cute.arch.griddepcontrol_wait)", "lambda: None)")
+    plant(monkeypatch, Handshake, "wait", "cute.arch.griddepcontrol_wait)", "lambda: None)")
     monkeypatch.setattr(compiler, "_launchers", {})
     call = geometry.call(3, "cuda", IN_PLACE)
     with pytest.raises(AssertionError):

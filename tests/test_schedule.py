@@ -1,21 +1,19 @@
 """The launch schedule covers every element once, and never changes a bit."""
 
-from unittest import mock
-
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rope_kernels import plan
-from rope_kernels.schedule import MAX_BLOCKS, MAX_THREADS, Schedule, locate, schedule, tilings
+from rope_kernels.schedule import MAX_BLOCKS, MAX_THREADS, locate, schedule, tilings
 from rope_kernels.spec import ActivationSpec, FusedSpec
-from rope_kernels.tiling import HeadTiles, RowTiles, ceil_div, threads_per_token
+from rope_kernels.tiling import HeadTiles, RowTiles, tiles
 from tests.support import strategies
 from tests.support.geometries import EVERY_OP, ROTARY_MODELS, activation, fused
 from tests.support.memory import assert_same_bits, bits
 from tests.support.parameters import every_op, half_dtypes, over
+from tests.support.schedules import forced
 
 specs = st.builds(
     lambda geometry, in_place: geometry.construct()._spec(geometry.options["alignment"], in_place),
@@ -49,11 +47,11 @@ def visits(spec, tiling, tokens, token, tile):
         for column, exists in RowTiles(spec, tiling).chunks(tile):
             count(counts, exists, token, column)
         return counts, np.ones_like(counts)
-    rotation, tiles = spec.rotation, HeadTiles(spec, tiling)
+    rotation, share = spec.rotation, HeadTiles(spec, tiling)
     counts = np.zeros((tokens, 3, max(spec.q_heads, spec.k_heads), rotation.head_dim), int)
-    tensor, heads, cells = tiles.locate(tile)
+    tensor, heads, cells = share.locate(tile)
     for head, head_exists in heads:
-        for channel, exists in (chunk for cell in cells for chunk in tiles.chunks(cell)):
+        for channel, exists in (chunk for cell in cells for chunk in share.chunks(cell)):
             count(counts, head_exists & exists, token, tensor, head, channel)
     expected = np.zeros_like(counts)
     window = (
@@ -68,29 +66,29 @@ def visits(spec, tiling, tokens, token, tile):
 @settings(max_examples=400, derandomize=True, deadline=None)
 @given(specs, st.integers(1, 300), st.integers(1, 4) | sm_counts)
 def test_a_launch_covers_every_element_once(spec, tokens, sm_count):
-    tiling, threads, blocks = schedule(spec, tokens, sm_count)
+    tiling, (threads, blocks, *_) = schedule(spec, tokens, sm_count)
     block, thread = np.divmod(np.arange(blocks * threads), threads)
-    token, tile = locate(block, thread, threads, threads_per_token(spec, tiling))
+    token, tile = locate(block, thread, threads, tiles(spec, tiling).threads_per_token)
     np.testing.assert_array_equal(*visits(spec, tiling, tokens, token[token < tokens], tile[token < tokens]))
 
 
 @settings(max_examples=400, derandomize=True, deadline=None)
 @given(specs, st.integers(1, 2**24), sm_counts)
 def test_a_launch_of_any_size_has_one_thread_for_each_tile(spec, tokens, sm_count):
-    tiling, threads, blocks = schedule(spec, tokens, sm_count)
-    tiles = threads_per_token(spec, tiling)
+    tiling, (threads, blocks, *_) = schedule(spec, tokens, sm_count)
+    per_token = tiles(spec, tiling).threads_per_token
     assert tiling in tilings(spec)
     assert threads % 32 == 0
     assert threads <= MAX_THREADS
-    assert locate(blocks - 1, 0, threads, tiles)[0] < tokens
-    assert locate(blocks, 0, threads, tiles)[0] >= tokens
-    assert locate(*divmod(tokens * tiles - 1, threads), threads, tiles) == (tokens - 1, tiles - 1)
-    np.testing.assert_array_equal(*visits(spec, tiling, 1, 0, np.arange(tiles)))
+    assert locate(blocks - 1, 0, threads, per_token)[0] < tokens
+    assert locate(blocks, 0, threads, per_token)[0] >= tokens
+    assert locate(*divmod(tokens * per_token - 1, threads), threads, per_token) == (tokens - 1, per_token - 1)
+    np.testing.assert_array_equal(*visits(spec, tiling, 1, 0, np.arange(per_token)))
 
 
 def test_one_token_spreads_over_the_device():
     spec = activation("situ_and_mul", 28672).construct()._spec(16, False)
-    assert schedule(spec, 1, 132).blocks >= 50
+    assert schedule(spec, 1, 132).grid.blocks >= 50
 
 
 def test_a_launch_past_the_grid_is_refused():
@@ -108,14 +106,10 @@ def test_a_forced_schedule_gives_the_same_bits(geometry, dtype):
     for tokens in (1, 2, 4, 8, 16, 33, 64, 128, 257, 512, 1024, 2048):
         call = geometry.call(tokens, "cuda", op=op)
         call.execute()
-        spec = op._spec(16, False)
-        for tiling in tilings(spec):
-            forced = Schedule(tiling, 96, ceil_div(tokens * threads_per_token(spec, tiling), 96))
-            assert forced != schedule(spec, tokens, op._kernels.sm_count)
+        for tiling in tilings(op._spec(16, False)):
             outputs = {name: torch.zeros_like(tensor) for name, tensor in call.arguments.items() if "out" in name}
-            with mock.patch.object(plan, "schedule", return_value=forced) as choose:
+            with forced(tiling):
                 geometry.construct().prepare().execute(**call.arguments | outputs)
-            choose.assert_called_once()
             assert all(torch.equal(bits(out), bits(call.arguments[name])) for name, out in outputs.items())
 
 

@@ -72,7 +72,7 @@ def binds_its_device(call):
         events.append((device, any(not torch.equal(live, snapshot.saved[at]) for at, live in snapshot.live.items())))
 
     call.refresh()
-    with mock.patch.object(devices, "current_device", lambda: index + 1), mock.patch("torch.cuda.device", switch):
+    with mock.patch.object(devices, "current_device", return_value=index + 1), mock.patch("torch.cuda.device", switch):
         call.execute()
     assert events == [(index, True)], "execute did not launch on its own device"
 
