@@ -76,8 +76,8 @@ def main(arguments: list[str] | None = None) -> None:
     if not torch.cuda.is_available():
         command.error("the benchmark needs a CUDA device")
     start = time.monotonic()
-    cases = runner.run(workloads, blocks=5 if options.quick else 9, jobs=options.jobs)
-    if options.output:
+    cases, failures = runner.run(workloads, blocks=5 if options.quick else 9, jobs=options.jobs)
+    if options.output and cases:
         run = {
             "device": torch.cuda.get_device_name(),
             "cuda": torch.version.cuda,
@@ -88,6 +88,8 @@ def main(arguments: list[str] | None = None) -> None:
         }
         results.save(options.output, run, cases)
     print_table([results.Case(**case) for case in cases])
+    if failures:
+        raise SystemExit("\n".join(["incomplete:", *failures]))
 
 
 if __name__ == "__main__":

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
-from contextlib import ExitStack
+from itertools import cycle
 from multiprocessing import get_context
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
@@ -13,19 +13,31 @@ from benchmark.measure import measure, warm_up
 from benchmark.workload import Workload
 
 
-def run(workloads: Sequence[Workload], blocks: int, jobs: int) -> list[dict[str, Any]]:
+class Outcome(NamedTuple):
+    cases: list[dict[str, Any]]
+    failures: list[str]
+
+
+def run(workloads: Sequence[Workload], blocks: int, jobs: int) -> Outcome:
+    """A case that fails, as when memory runs out, and an interrupt both keep what was measured."""
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     os.environ.setdefault("OMP_NUM_THREADS", "1")
-    with ExitStack() as stack:
-        workers = [
-            stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"))) for _ in range(min(jobs, len(workloads)))
-        ]
-        assigned = [(workload, workers[index % len(workers)]) for index, workload in enumerate(workloads)]
+    outcome = Outcome([], [])
+    workers = [ProcessPoolExecutor(1, get_context("spawn")) for _ in range(min(jobs, len(workloads)))]
+    assigned = list(zip(workloads, cycle(workers)))
+    try:
         compiling = [worker.submit(warm_up, workload) for workload, worker in assigned]
-        for done in tqdm(as_completed(compiling), "compiling", len(compiling), mininterval=1):
-            done.result()
+        for _ in tqdm(as_completed(compiling), "compiling", len(compiling), mininterval=1):
+            pass  # what failed here fails again below, case by case
         cases = [(workload, tokens, worker) for workload, worker in assigned for tokens in workload.tokens]
-        return [
-            worker.submit(measure, workload, tokens, blocks).result()
-            for workload, tokens, worker in tqdm(cases, "timing", mininterval=1)
-        ]
+        for workload, tokens, worker in tqdm(cases, "timing", mininterval=1):
+            try:
+                outcome.cases.append(worker.submit(measure, workload, tokens, blocks).result())
+            except Exception as error:
+                outcome.failures.append(f"{workload.suite} {workload.label} at {tokens} tokens: {error!r}")
+    except KeyboardInterrupt:
+        outcome.failures.append("interrupted")
+    finally:
+        for worker in workers:
+            worker.shutdown(wait=False, cancel_futures=True)
+    return outcome
