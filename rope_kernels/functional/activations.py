@@ -191,7 +191,9 @@ def _run_into(name: str, x: Tensor, out: Tensor, *options: float | None) -> None
 
 
 def _allocate(name: str, x: Tensor, *_: float | None) -> Tensor:
-    return require_tensor("x", x).new_empty(activation_shape(name, x))
+    if not isinstance(x, Tensor):
+        require_tensor("x", x)
+    return x.new_empty(*activation_shape(name, x))
 
 
 def _register(name: str) -> None:

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import partial
+from math import gcd
 from typing import Any, NamedTuple
 
 import torch
@@ -42,7 +43,8 @@ _warned: set[str] = set()
 def dispatch(bind: Callable[..., Binding | None], tensors: Tensors, *options: Hashable) -> None:
     """Run a call. `bind(tensors, *options)` runs once for each layout, and returns None if there is nothing to do."""
     layout, addresses = signature(tensors)
-    key = (bind, options, layout, *[address & 15 for address in addresses])
+    misalignments = gcd(16, *addresses) < 16 and tuple([address & 15 for address in addresses])
+    key = (bind, options, layout, misalignments)
     route = _routes.get(key)
     if route is None:
         binding = bind(tensors, *options)

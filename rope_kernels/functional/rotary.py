@@ -132,7 +132,9 @@ def _tail_rope_into(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, inverse: b
 
 
 def _new_like(name: str, tensor: Tensor) -> Tensor:
-    return torch.empty_like(require_tensor(name, tensor), memory_format=torch.contiguous_format)
+    if not isinstance(tensor, Tensor):
+        require_tensor(name, tensor)
+    return torch.empty_like(tensor, memory_format=torch.contiguous_format)
 
 
 register(

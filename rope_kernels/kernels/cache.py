@@ -14,7 +14,7 @@ from rope_kernels.tiling import HeadTiles
 
 
 class CacheWriter:
-    """Construct it before the PDL wait, and call `read_slot` after. `tensor` is 0 for Q, which has no cache.
+    """Construct it before the PDL wait, and call `read_slot` and `locate` after. `tensor` is 0 for Q, which has no cache.
 
     Attributes:
         addresses: Those that can be computed before the wait.
@@ -27,10 +27,14 @@ class CacheWriter:
         self.addresses = [*arguments.slots, *self.cache]
 
     def read_slot(self, token: Index) -> None:
-        arguments, cache = self.arguments, self.cache
-        slot = read_index(arguments.slots, token)
+        arguments = self.arguments
+        self.slot = read_index(arguments.slots, token)
         if self.scale is not None:
             load(pick(self.tensor, [arguments.k_scale, arguments.k_scale, arguments.v_scale]).address, self.scale, 4)
+
+    def locate(self) -> None:
+        """Apart from `read_slot`, so that the thread's other loads need not wait for the slot."""
+        arguments, cache, slot = self.arguments, self.cache, self.slot
         self.writes = (self.tensor != 0) & within(slot, arguments.k_cache.slots)
         page_size = Uint32(arguments.k_cache.page_size)
         page = Uint32(slot) // page_size

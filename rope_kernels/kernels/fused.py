@@ -50,6 +50,8 @@ class FusedKernel(Kernel):
         if writer:
             writer.read_slot(thread.token)
         turns, angles = reader.read(self.handshake)
+        if writer:
+            writer.locate()
 
         normed = where(is_qk, spec.norm.of_qk, spec.norm.of_v)
         has_target = both(is_qk, target.address != 0)
