@@ -1,6 +1,7 @@
 """Checks each provider's output on one case, then takes the four measures."""
 
 import gc
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -29,6 +30,17 @@ BYTES_PER_GRAPH = 600e6
 MAX_LAUNCHES = 100
 HIDDEN_SIZE = 4096
 MAX_GEMM_TOKENS = 4096
+
+
+class WrongResultError(Exception):
+    pass
+
+
+_REASONS = {
+    ModuleNotFoundError: "missing",
+    NotImplementedError: "not built for the case",
+    WrongResultError: "wrong result",
+}
 
 
 def warm_up(workload: Workload) -> None:
@@ -62,8 +74,11 @@ def valid_providers(
         except Exception as error:
             if name == OURS:
                 raise
-            reason = "missing" if isinstance(error, ImportError) else f"{type(error).__name__}: {error}"
-            left_out[name] = " ".join(reason.split())[:160]
+            left_out[name] = _REASONS.get(type(error), "refused the case")
+            if left_out[name] == "refused the case":
+                print(
+                    f"{name} refused {workload.label} at {tokens} tokens: {str(error).strip()[:200]}", file=sys.stderr
+                )
     return valid, left_out
 
 
@@ -156,7 +171,7 @@ def _require_close(outputs: Sequence[torch.Tensor], expected: Sequence[torch.Ten
     for output, wanted in zip(outputs, expected, strict=True):
         relative = 2**-3 if wanted.element_size() == 1 else 2**-6
         if not torch.allclose(output.float().reshape(wanted.shape), wanted.float(), rtol=relative, atol=2**-4):
-            raise ValueError("wrong result")
+            raise WrongResultError
 
 
 @cache

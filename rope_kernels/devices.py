@@ -31,7 +31,10 @@ def resolve_device(device: object) -> torch.device:
     except RuntimeError:
         raise ValueError(f"device must name a device, such as 'cuda:0' or 'cpu', got {device!r}") from None
     if resolved.type != "cuda":
-        return torch.empty(0, device=resolved).device
+        try:
+            return torch.empty(0, device=resolved).device
+        except (AssertionError, ImportError, RuntimeError) as error:
+            raise RuntimeError(f"device is {resolved}, which this build of torch cannot use") from error
     if not torch.cuda.is_available():
         raise RuntimeError(f"device is {resolved}, but torch sees no CUDA device: prepare('cpu') runs without one")
     index = torch.cuda.current_device() if resolved.index is None else resolved.index

@@ -46,6 +46,19 @@ class Forward(ABC):
         alignments = [size for size in (2, 4, 8, 16, 32) if size >= dtype.itemsize]
         self._alignment = one_of("alignment", integer("alignment", alignment), alignments)
         self._pdl = flag("pdl", pdl)
+        self._unprepare()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle keeps the geometry alone, and needs its own `prepare`."""
+        return {
+            name: value for name, value in vars(self).items() if name not in ("_lock", "_table", "_kernels", "_plans")
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._unprepare()
+
+    def _unprepare(self) -> None:
         self._lock = threading.Lock()
         self._device: torch.device | None = None
         self._backend: Backend | None = None
@@ -132,6 +145,8 @@ class Forward(ABC):
         # During a capture these launches would join the graph, so there the first real one loads the code.
         if not devices.is_capturing(device):
             with torch.cuda.device(device):
+                # An idle launch does not wait for the kernel before it. This ordinary one does, so later ones are safe.
+                torch.zeros(1, device=device)
                 for launcher in launchers.values():
                     launcher.launch_idle(devices.current_stream(device.index))
         return Kernels(self._specs(arch), launchers, device)

@@ -84,8 +84,9 @@ class TorchPlan(Plan):
     def run(self, op: Reference, tensors: Tensors, addresses: Addresses, stream: devices.Stream) -> None:
         handle = None if stream is None else devices.stream_handle(stream, self.device)
         if self.call.tokens and self.device.type != "meta":
-            self.call.check_addresses(self._complete(addresses))
-            with devices.on_stream(handle, self.device):
+            self.call.check_addresses(tensors, self._complete(addresses))
+            # Outside inference mode, torch would refuse a write to an inference tensor, after making it.
+            with devices.on_stream(handle, self.device), torch.inference_mode():
                 op._reference(*tensors)
 
 
@@ -117,7 +118,7 @@ class KernelPlan(Plan):
         if bound is None:
             if not self.call.tokens:
                 return
-            bound = remember(self._launches, addresses, self._bind(addresses), MAX_LAUNCHES)
+            bound = remember(self._launches, addresses, self._bind(tensors, addresses), MAX_LAUNCHES)
         launch, packed_addresses, words = bound
         if devices.current_device() == index:
             launch(packed_addresses, words, handle)
@@ -125,9 +126,9 @@ class KernelPlan(Plan):
             with torch.cuda.device(index):
                 launch(packed_addresses, words, handle)
 
-    def _bind(self, given: Addresses) -> tuple[Callable[..., Any], object, object]:
+    def _bind(self, tensors: Tensors, given: Addresses) -> tuple[Callable[..., Any], object, object]:
         addresses = self._complete(given)
-        in_place = self.call.check_addresses(addresses)
+        in_place = self.call.check_addresses(tensors, addresses)
         if in_place not in self._variants:
             self._variants[in_place] = self._schedule(self._kernels.specs[in_place])
         launcher, words = self._variants[in_place]

@@ -3,6 +3,7 @@
 The constants were measured on an H100. docs/contributing.md says what each one trades.
 """
 
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ PREFETCH_BYTES_PER_SM = 24 * 1024
 # A launch this far beyond L2's size finds little of its input there, so all its blocks prefetch.
 UNCACHED_BYTES_PER_SM = 1024 * 1024
 # Up to here a rotation waits on latency, and a guess of the positions saves it a trip.
-GUESSING_THREADS_PER_SM = 600
+GUESSING_THREADS_PER_SM = 800
 
 
 class Schedule(NamedTuple):
@@ -70,14 +71,17 @@ def _activation_tilings(spec: ActivationSpec) -> tuple[Tiling, ...]:
 
 
 def _rope_tilings(spec: RopeSpec) -> tuple[Tiling, ...]:
-    vector = spec.widest_vector
-    single = HeadTiles(spec, Tiling(vector))
-    if single.chunks_per_cell == 2:
-        return (_guessing(spec), Tiling(vector)) if _guessing(spec).guess else (Tiling(vector),)
-    # One chunk is too little work to repay a guess. In a narrow head, two heads a thread share one read of the angles.
-    if spec.angles.axes and single.lanes <= 8 and spec.q_heads > 1:
-        return Tiling(vector, capacity=2048), Tiling(vector, repeat=2)
-    return (Tiling(vector),)
+    plain = Tiling(spec.widest_vector, late_release=bool(spec.angles.axes))
+    if not spec.angles.axes:
+        return (plain,)
+    single = HeadTiles(spec, plain)
+    # A guess repays its own load only with two chunks a thread, and it doubles the code of the angles' loads.
+    if single.chunks_per_cell == 2 and len(spec.angles.runs(single.cell_size // 2)) <= 2:
+        return replace(plain, capacity=GUESSING_THREADS_PER_SM, guess=True), plain
+    # In a narrow head, two heads a thread share one read of the angles.
+    if single.chunks_per_cell == 1 and single.lanes <= 8 and spec.q_heads > 1:
+        return replace(plain, capacity=2048), replace(plain, repeat=2)
+    return (plain,)
 
 
 def _fused_tilings(spec: FusedSpec) -> tuple[Tiling, ...]:
@@ -89,11 +93,4 @@ def _fused_tilings(spec: FusedSpec) -> tuple[Tiling, ...]:
     registers = HeadTiles(spec, Tiling(vector)).bytes_read // min(4, vector * spec.dtype.itemsize)
     most = max(1, min(4, spec.q_heads, 32 // registers))
     middle = [Tiling(vector, repeat=2, capacity=2048)] if most > 2 else []
-    return _guessing(spec), *middle, Tiling(vector, repeat=most)
-
-
-def _guessing(spec: RopeSpec) -> Tiling:
-    """The tiling of the smallest launches. A guess doubles the code of the angles' loads, so they must be few."""
-    vector = spec.widest_vector
-    few_loads = len(spec.angles.runs(HeadTiles(spec, Tiling(vector)).cell_size // 2)) <= 2
-    return Tiling(vector, capacity=GUESSING_THREADS_PER_SM, guess=bool(spec.angles.axes) and few_loads)
+    return Tiling(vector, capacity=600, late_release=True), *middle, Tiling(vector, repeat=most)

@@ -20,12 +20,14 @@ class Tiling:
         repeat: Heads that share one read of the angles, or vectors of an activation.
         capacity: The most threads for each SM that it serves, or None for the tiling of the largest launches.
         guess: Read the positions before the previous kernel ends, and confirm them after.
+        late_release: Release the next kernel once the positions have been asked for, and not straight after the wait.
     """
 
     vector: int
     repeat: int = 1
     capacity: int | None = None
     guess: bool = False
+    late_release: bool = False
 
 
 class HeadTiles:

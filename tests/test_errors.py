@@ -209,3 +209,11 @@ def test_sparse_and_unexpected_tensors(device):
     call = fused(4, 2, 64, qk_norm=False).call(8, device)
     for name in ("v", "q_weight", "k_cache", "slots", "v_scale"):
         assert_refused(call, {name: q}, ValueError, f"{name} must be None")
+
+
+def test_a_view_of_freed_storage(device):
+    call = rope(4, 2, 64).call(8, device)
+    buffer = torch.empty(8, 256, 64, dtype=torch.bfloat16, device=device)
+    k = buffer[:, -2:]
+    buffer.untyped_storage().resize_(0)
+    assert_refused(call, {"k": k}, TypeError, "k must have memory of its own")

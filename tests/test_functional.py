@@ -2,6 +2,7 @@
 
 import gc
 import warnings
+import weakref
 from itertools import product
 from unittest import mock
 
@@ -10,6 +11,8 @@ import torch
 
 import rope_kernels as rk
 from benchmark import peers
+from rope_kernels import compiler
+from rope_kernels.arguments import ActivationArguments, word_counts
 from rope_kernels.dtypes import FLOAT_DTYPES
 from rope_kernels.functional import dispatch
 from tests.support import oracle
@@ -173,6 +176,7 @@ def test_errors_do_not_fall_back(device):
         (lambda: rk.silu_and_mul(x.int()), TypeError, "floating-point"),
         (lambda: rk.silu_and_mul([1.0, 2.0]), TypeError, "x must be a torch.Tensor"),
         (lambda: rk.gelu_new(x.detach().requires_grad_()), ValueError, "requires grad"),
+        (lambda: rk.swigluoai_and_mul(x, limit=[7]), TypeError, "limit must be a number"),
         (lambda: rk.swigluoai_and_mul(x, limit=0.0), ValueError, "limit"),
         (lambda: rk.rotary_embedding(positions, x, x, 64, cache, True), ValueError, "query overlaps key"),
         (lambda: rk.rotary_embedding(positions[:3], x, None, 64, cache, True), ValueError, "query must have shape"),
@@ -196,14 +200,26 @@ def test_eager_calls_skip_the_dispatcher(device):
 @pytest.mark.gpu
 def test_a_graph_outlives_a_thousand_other_geometries(monkeypatch):
     x, out = random(4, 2 * 136, device="cuda"), random(4, 136, device="cuda")
-    graph = captured(lambda: rk.silu_and_mul(x, out=out))
+    monkeypatch.setattr(dispatch, "_ops", {})
     monkeypatch.setattr(dispatch, "MAX_LAYOUTS", 16)
-    for other in range(1000):
-        rk.silu_and_mul(random(1 + other // 10, 16 * (1 + other % 10), device="cuda"))
+    graph = captured(lambda: rk.silu_and_mul(x, out=out))
+    (op,) = map(weakref.ref, dispatch._ops.values())
+    # The others go through both caches as real ones do, but get a kernel that is quick to make and does nothing.
+    idle = compiler.Launcher(lambda *_: None, tuple, word_counts(ActivationArguments))
+    monkeypatch.setattr(compiler, "launcher", lambda variant: idle)
+    for width in range(200, 1200):
+        rk.silu_and_mul(random(1, 2 * width, device="cuda"))
     gc.collect()
+    assert op() is not None
     x.normal_()
     graph.replay()
     assert_within_ulps(out, oracle.activate("silu_and_mul", x), floor=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer")
+def test_tensors_without_memory_are_named():
+    with torch._subclasses.FakeTensorMode(), pytest.raises(TypeError, match="x must have memory of its own"):
+        rk.silu_and_mul(torch.empty(2, 16))
 
 
 def library_samples(device):
@@ -238,13 +254,18 @@ def block(qkv, positions, cache):
     return qkv, q, rk.tail_rope(k, cos, sin), rk.gelu_new(out, out=out), rk.silu_and_mul(v)
 
 
-@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+@pytest.mark.parametrize(
+    ("device", "mode"),
+    [
+        ("cpu", "default"),
+        *(pytest.param("cuda", mode, marks=pytest.mark.gpu) for mode in ("default", "reduce-overhead")),
+    ],
+)
 @pytest.mark.filterwarnings("ignore:Torchinductor does not support code generation for complex")
 def test_torch_compile(mode, device):
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
-    options = {"mode": mode} if device == "cuda" else {"backend": "aot_eager"}
-    compiled, cache = torch.compile(block, fullgraph=True, **options), table(50, 64, device)
+    compiled, cache = torch.compile(block, fullgraph=True, mode=mode), table(50, 64, device)
     for tokens in (5, 9, 9, 9, 9, 33):
         inputs = (random(tokens, 768, device=device), torch.randint(50, (tokens,), device=device))
         for tensor in inputs:
@@ -253,3 +274,14 @@ def test_torch_compile(mode, device):
             assert_same_bits(actual, expected)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
     assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+def test_torch_compile_with_packed_views_as_inputs(device):
+    torch._dynamo.reset()
+    compiled, cache = torch.compile(rk.rotary_embedding, fullgraph=True), table(50, 64, device)
+    for tokens in (4, 7, 9):
+        positions, q, k = packed((tokens,), True, True, device, torch.bfloat16)
+        expected = [expected_rotation(positions, x, cache, True) for x in (q, k)]
+        compiled(positions, q, k, 64, cache, True)
+        for x, wanted in zip((q, k), expected, strict=True):
+            assert_same_bits(x, wanted)

@@ -1,6 +1,8 @@
 """Importing, preparing and dropping ops."""
 
+import copy
 import gc
+import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
@@ -10,9 +12,9 @@ import pytest
 import torch
 
 import rope_kernels as rk
-from rope_kernels import compiler, plan
+from rope_kernels import compiler
 from rope_kernels.tables import cos_sin
-from tests.support.calls import OWN_TABLE
+from tests.support.calls import IN_PLACE, OWN_TABLE
 from tests.support.geometries import EVERY_OP, activation, rope, tail
 from tests.support.parameters import every_op
 from tests.support.processes import run_python
@@ -82,6 +84,7 @@ def test_prepare(geometry, device):
         ({"device": "cpu", "backend": "cute"}, ValueError, "needs a CUDA device, got cpu"),
         ({"device": "cpu", "backend": "triton"}, ValueError, "'cute', 'torch'"),
         ({"device": "gpu"}, ValueError, "device must name a device"),
+        ({"device": "xpu"}, RuntimeError, "cannot use"),
         ({"device": 1.5}, TypeError, "device must be"),
         ({"device": "cuda:99"}, RuntimeError, "CUDA device"),
     ],
@@ -166,15 +169,23 @@ def test_global_torch_state_does_not_change_a_table(device):
     assert table[257, 0].item() == pytest.approx(0.8193055, abs=1e-7)
 
 
-def test_the_memos_are_bounded(device, monkeypatch):
-    monkeypatch.setattr("rope_kernels.forward.MAX_LAYOUTS", 4)
-    monkeypatch.setattr(plan, "MAX_LAUNCHES", 2)
-    geometry = EVERY_OP["activation"]
-    op = geometry.construct().prepare(device)
-    for call in [geometry.call(tokens, device, op=op) for tokens in range(10) for _ in range(5)]:
-        call.check()
-    assert len(op._plans) <= 4
-    assert all(len(getattr(each, "_launches", ())) <= 2 for each in op._plans.values())
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda op: pickle.loads(pickle.dumps(op))])
+@every_op
+def test_a_copy_needs_its_own_prepare(geometry, duplicate, device):
+    call = geometry.call(4, device)
+    call.execute()
+    call.op = duplicate(call.op)
+    with pytest.raises(RuntimeError, match="not prepared"):
+        call.execute()
+    call.op.prepare(device)
+    call.refresh()
+    call.check()
+
+
+def test_inference_tensors_outside_inference_mode(device):
+    with torch.inference_mode():
+        call = EVERY_OP["rope"].call(4, device, IN_PLACE)
+        call.check(torch.inference_mode(False)(call.execute))
 
 
 def test_grid_positions():

@@ -57,7 +57,8 @@ def test_random_geometries_and_layouts(device, shard, seeded):
             except ValueError as error:
                 refusal = str(error)
                 assert "alignment=" in refusal
-                assert (layout.gap | layout.offset) % geometry.options["alignment"], "an aligned call was refused"
+                itemsize = min(tensor.element_size() for tensor in call.arguments.values())
+                assert (layout.gap | layout.offset) * itemsize % geometry.options["alignment"], "it was aligned"
                 snapshot.assert_unchanged()
 
     check()

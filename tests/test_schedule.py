@@ -11,7 +11,7 @@ from rope_kernels.spec import ActivationSpec, FusedSpec
 from rope_kernels.tiling import HeadTiles, RowTiles, tiles
 from tests.support import strategies
 from tests.support.geometries import EVERY_OP, ROTARY_MODELS, activation, fused
-from tests.support.memory import assert_same_bits, bits
+from tests.support.memory import assert_same_bits, bits, guarded
 from tests.support.parameters import every_op, half_dtypes, over
 from tests.support.schedules import forced
 
@@ -24,7 +24,7 @@ sm_counts = st.integers(1, 400)
 
 SWEPT = {
     **{name: ROTARY_MODELS[name] for name in ("llama-8b", "qwen3.5", "deepseek-v3.2", "kimi-k2.5", "v4-query-tp8")},
-    "fused": fused(32, 8, 128),
+    "fused": fused(32, 8, 128, cache_dtype=torch.float8_e4m3fn),
     "fused-72": fused(5, 3, 72),
     **{f"silu-{width}": activation("silu_and_mul", width) for width in (7, 3420, 14336, 28672)},
     "swigluoai": activation("swigluoai_and_mul", 2880),
@@ -32,6 +32,10 @@ SWEPT = {
     "gelu": activation("gelu_and_mul", 4096),
     "gelu_new": activation("gelu_new", 4096),
 }
+
+
+def poisoned(tensor):
+    return guarded(tensor.shape, tensor.dtype, tensor.device)
 
 
 def visits(spec, tiling, tokens, token, tile):
@@ -107,7 +111,9 @@ def test_a_forced_schedule_gives_the_same_bits(geometry, dtype):
         call = geometry.call(tokens, "cuda", op=op)
         call.execute()
         for tiling in tilings(op._spec(16, False)):
-            outputs = {name: torch.zeros_like(tensor) for name, tensor in call.arguments.items() if "out" in name}
+            outputs = {
+                name: poisoned(tensor) for name, tensor in call.arguments.items() if "out" in name or "cache" in name
+            }
             with forced(tiling):
                 geometry.construct().prepare().execute(**call.arguments | outputs)
             assert all(torch.equal(bits(out), bits(call.arguments[name])) for name, out in outputs.items())

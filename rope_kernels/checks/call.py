@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
+import torch
+
 from rope_kernels.checks.overlap import Aliasing
-from rope_kernels.checks.tensors import AlignmentError, Operand
+from rope_kernels.checks.tensors import AlignmentError, Operand, require_memory
 
 
 class CheckedCall:
@@ -12,12 +14,11 @@ class CheckedCall:
         names = [operand.name if operand else "" for operand in operands]
         self._aliasing = Aliasing(names, [operand and operand.extent for operand in operands], outputs)
 
-    def check_addresses(self, addresses: Sequence[int]) -> bool:
+    def check_addresses(self, tensors: Sequence[torch.Tensor | None], addresses: Sequence[int]) -> bool:
         """Raise for a misaligned or overlapping tensor. Return whether the call is wholly in place."""
-        for operand, address in zip(self.operands, addresses, strict=True):
+        for operand, tensor, address in zip(self.operands, tensors, addresses, strict=True):
             if operand and operand.extent.span:
-                if not address:
-                    raise ValueError(f"{operand.name} must have memory, got a tensor with a null address")
+                require_memory(operand.name, tensor, address)
                 if address % operand.alignment:
                     raise AlignmentError(f"the address of {operand.name}", operand.alignment, address)
         return self._aliasing.check(addresses)

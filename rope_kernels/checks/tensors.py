@@ -50,6 +50,12 @@ def require_tensor(name: str, tensor: object) -> torch.Tensor:
     return tensor
 
 
+def require_memory(name: str, tensor: torch.Tensor | None, address: int) -> None:
+    """Fake tensors, wrapper subclasses and tensors whose storage was freed have a shape but no memory."""
+    if tensor is not None and tensor.numel() and address <= tensor.storage_offset() * tensor.element_size():
+        raise TypeError(f"{name} must have memory of its own, got a {type(tensor).__name__} with none")
+
+
 def require_absent(reason: str, **tensors: object) -> None:
     for name, tensor in tensors.items():
         if tensor is not None:

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from rope_kernels import devices
 from rope_kernels.checks.overlap import Aliasing, Extent
-from rope_kernels.checks.tensors import AlignmentError
+from rope_kernels.checks.tensors import AlignmentError, require_memory
 from rope_kernels.forward import Forward
 from rope_kernels.plan import MAX_LAYOUTS, Addresses, Tensors, remember, signature
 
@@ -45,7 +46,10 @@ def dispatch(bind: Callable[..., Binding | None], tensors: Tensors, *options: Ha
     layout, addresses = signature(tensors)
     misalignments = gcd(16, *addresses) < 16 and tuple([address & 15 for address in addresses])
     key = (bind, options, layout, misalignments)
-    route = _routes.get(key)
+    try:
+        route = _routes.get(key)
+    except TypeError:  # an unhashable option, which the checks below name
+        route = None
     if route is None:
         binding = bind(tensors, *options)
         if binding is None:
@@ -64,29 +68,37 @@ def _route(binding: Binding, tensors: Tensors, addresses: Addresses) -> Route:
     checker._check(_each(_stand_in, tensors, binding.shapes), torch.device("meta"))
     aliasing = Aliasing(binding.names, [None if x is None else Extent.of(x) for x in tensors], binding.op._OUTPUTS)
     if device.type != "meta":
+        for name, tensor, address in zip(binding.names, tensors, addresses, strict=True):
+            require_memory(name, tensor, address)
         aliasing.check(addresses)
-    if device.type == "cuda":
-        try:
-            return _kernel_route(binding, tensors, addresses, device)
-        except (TypeError, ValueError, RuntimeError) as error:
-            _warn_once(binding.function, str(error))
-    elif device.type not in ("cpu", "meta"):
-        _warn_once(binding.function, f"the kernels need a CUDA device, got {device}")
-    return partial(_run_in_torch, checker, binding.shapes, aliasing)
+    in_torch = partial(_run_in_torch, checker, binding.shapes, aliasing)
+    if device.type in ("cpu", "meta"):
+        return in_torch
+    try:
+        op, views = _kernel_op(binding, tensors, addresses, device)
+    except (TypeError, ValueError, RuntimeError) as error:
+        _warn_once(binding.function, str(error))
+        return in_torch
+    # Outside the `try`: a passing failure, such as a lack of memory, must not leave a slow route behind.
+    return partial(op.prepare(device)._plan(views).run, op)
 
 
-def _kernel_route(binding: Binding, tensors: Tensors, addresses: Addresses, device: torch.device) -> Route:
-    """The op with the widest accesses that these tensors allow. Views start where their tensors do."""
+def _kernel_op(
+    binding: Binding, tensors: Tensors, addresses: Addresses, device: torch.device
+) -> tuple[Forward, Tensors]:
+    """The op with the widest accesses that these tensors allow, and their views, which start where they do."""
+    devices.resolve_backend(device, "cute")
+    devices.architecture(device)
     views = _each(torch.Tensor.view, tensors, binding.shapes)
     for alignment in (16, 8, 4, 2):
         op = binding.op(**binding.options, alignment=alignment)
         with suppress(AlignmentError):
-            op._check(views, device).check_addresses(addresses)
+            op._check(views, device).check_addresses(views, addresses)
             break
-    op = _ops.setdefault((binding.op, *binding.options.items(), alignment, device), op).prepare(device)
-    return partial(op._plan(views).run, op)
+    return _ops.setdefault((binding.op, *binding.options.items(), alignment, device), op), views
 
 
+@torch.inference_mode()
 def _run_in_torch(
     op: Forward, shapes: Sequence[Any], aliasing: Aliasing, tensors: Any, addresses: Addresses, stream: None
 ) -> None:
@@ -125,6 +137,6 @@ def _warn_once(function: str, reason: str) -> None:
     if function not in _warned:
         _warned.add(function)
         frame, level = sys._getframe(), 1
-        while frame.f_back and frame.f_globals["__name__"].startswith("rope_kernels."):
+        while frame.f_back and frame.f_globals.get("__name__", "").startswith("rope_kernels."):
             frame, level = frame.f_back, level + 1
         warnings.warn(f"rope_kernels.{function} falls back to plain PyTorch, which is slow: {reason}", stacklevel=level)

@@ -42,11 +42,13 @@ def rotary_embedding(
         >>> query, key = torch.randn(2, 5, 8 * 64), torch.randn(2, 5, 2 * 64)
         >>> rk.rotary_embedding(torch.arange(10).view(2, 5), query, key, 64, cache, True)
     """
-    arguments = (positions, query, key, head_size, cos_sin_cache, is_neox, rope_dim_offset, inverse)
-    if is_compiling():
-        trace("rotary_embedding", *arguments)
-    else:
-        _rotary_embedding(*arguments)
+    options = (head_size, cos_sin_cache, is_neox, rope_dim_offset, inverse)
+    if not is_compiling():
+        _rotary_embedding(positions, query, key, *options)
+        return
+    # With a dynamic token count, Inductor miscompiles one op that writes two inputs which are views of one buffer.
+    for tensor in (query,) if key is None else (query, key):
+        trace("rotary_embedding", positions, tensor, None, *options)
 
 
 def vision_rope(q: Tensor, k: Tensor, freqs_cis: Tensor) -> tuple[Tensor, Tensor]:

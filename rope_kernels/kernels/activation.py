@@ -32,7 +32,6 @@ class ActivationKernel(Kernel):
             prefetch(address, both(thread.prefetches, exists))
 
         self.handshake.wait(*(address for address, _, _ in reads), *targets)
-        self.handshake.release()
         for address, registers, exists in reads:
             load(address, registers, spec.access, exists)
         if len(chunks) > 1:

@@ -14,7 +14,9 @@ from rope_kernels.tiling import HeadTiles
 
 
 class CacheWriter:
-    """Construct it before the PDL wait, and call `read_slot` and `locate` after. `tensor` is 0 for Q, which has no cache.
+    """Construct it before the PDL wait, and call `read_slot` and `locate` after.
+
+    `tensor` is 0 for Q, which has no cache, 1 for K and 2 for V.
 
     Attributes:
         addresses: Those that can be computed before the wait.

@@ -27,7 +27,7 @@ class Kernel:
     def __init__(self, spec: Spec, tiling: Tiling, pdl: bool) -> None:
         self.threads_per_token = tiles(spec, tiling).threads_per_token
         self.tiling = tiling
-        self.handshake = Handshake(pdl)
+        self.handshake = Handshake(pdl, tiling.late_release)
         # Only the last tiling can have 2^32 threads. Offsets are 64-bit in all of them.
         self.index_type = Uint32 if tiling.capacity else Uint64
 

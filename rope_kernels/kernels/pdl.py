@@ -10,8 +10,8 @@ from rope_kernels.spec import Index
 
 
 class Handshake:
-    def __init__(self, enabled: bool) -> None:
-        self.enabled = enabled
+    def __init__(self, enabled: bool, late_release: bool) -> None:
+        self.enabled, self.late_release = enabled, late_release
 
     def wait(self, *addresses: Index) -> None:
         """Wait until the previous kernel's writes are visible, with `addresses` (or strides) already computed.
@@ -21,6 +21,8 @@ class Handshake:
         """
         if self.enabled:
             when(reduce(or_, addresses) + 1 != 0, cute.arch.griddepcontrol_wait)
+            if not self.late_release:
+                self.release()
 
     def release(self) -> None:
         """Let the next kernel start its own set-up. Only the first call counts for that, but each is also a fence.

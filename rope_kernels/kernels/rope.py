@@ -42,8 +42,6 @@ class RopeKernel(Kernel):
         reader = AngleReader(spec, tiles, arguments, thread, [index], self.tiling.guess)
 
         self.handshake.wait(*sources, *targets, *reader.addresses)
-        if not spec.angles.axes:
-            self.handshake.release()  # no load waits for a position, so none gains by going first
         for cell, address in zip(cells, sources, strict=True):
             cell.load(address)
         turns, (angles,) = reader.read(self.handshake)

@@ -36,6 +36,7 @@ def grid_positions(
         raise TypeError(f"grid_thw must be a sequence of (frames, height, width), got {grid_thw!r}")
     parts = [torch.empty(0, 2, dtype=torch.int64, device="cpu")]
     for index, grid in enumerate(grid_thw):
+        grid = grid.tolist() if hasattr(grid, "tolist") else grid
         if not hasattr(grid, "__len__") or len(grid) != 3:
             raise ValueError(f"grid_thw[{index}] must be (frames, height, width), got {grid!r}")
         frames = integer(f"the frames of grid_thw[{index}]", grid[0])
