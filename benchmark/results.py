@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import Any
 
 from benchmark.workload import NOT_PEERS, OURS
@@ -32,7 +32,7 @@ class Case:
         """Medians. `"gpu"` is the headline: a warm L2 at decode sizes, and a cold one above."""
         if measure == "gpu":
             measure = "warm" if self.tokens <= MAX_DECODE_TOKENS else "cold"
-        return {name: median for name, (median, _) in (getattr(self, measure) or {}).items()}
+        return {name: time for name, (time, _) in (getattr(self, measure) or {}).items()}
 
     def fastest_peer(self, measure: str = "gpu") -> str:
         times = self.times(measure)
@@ -45,6 +45,11 @@ class Case:
 
 def mean_speedup(cases: Iterable[Case], measure: str = "gpu") -> float:
     return geometric_mean(case.speedup(measure) for case in cases)
+
+
+def median_time(cases: Iterable[Case], measure: str, provider: str) -> float:
+    """Over the cases that have this provider, and 0 if none has."""
+    return median([case.times(measure)[provider] for case in cases if provider in case.times(measure)] or [0.0])
 
 
 def save(path: Path, run: dict[str, Any], cases: list[dict[str, Any]]) -> None:

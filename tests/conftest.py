@@ -18,6 +18,11 @@ def pytest_configure():
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 
+def pytest_collection_modifyitems(items):
+    # Last, since each waits for all the other GPU tests, and holds up its worker meanwhile.
+    items.sort(key=lambda item: item.get_closest_marker("alone") is not None)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         if item.config.getoption("--require-gpu"):

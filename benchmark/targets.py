@@ -1,0 +1,98 @@
+"""The project's speed targets, each judged from one run's results."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from benchmark.results import Case, mean_speedup, median_time
+from benchmark.suites.activation import COMMON_GATES
+from benchmark.workload import ALLOCATION, COPY, ONE_CALL, OURS
+
+NOISE = 0.98
+LARGE_BYTES = 32e6
+LLAMA, QWEN = "Llama-3.1-8B 32/8x128", "Qwen3-8B 32/8x128"
+
+GROUPS: dict[str, tuple[Callable[[Case], bool], float | None]] = {
+    "RoPE": (lambda case: case.suite == "rope", 1.07),
+    "RoPE, where SGLang ran": (lambda case: case.suite == "rope" and "SGLang" in case.warm, 1.07),
+    "Vision RoPE": (lambda case: case.suite == "vision", 1.10),
+    "Tail RoPE": (lambda case: case.suite == "tail", 1.25),
+    "SiLU and GELU gates": (lambda case: case.label.split()[0] in COMMON_GATES, 1.03),
+    "Other activations": (lambda case: case.suite == "activation" and case.label.split()[0] not in COMMON_GATES, 1.25),
+    "Norm + RoPE + cache": (lambda case: case.suite == "fused", None),
+}
+
+
+class Verdict(NamedTuple):
+    target: str
+    measured: str
+    met: bool
+
+
+def named(cases: Sequence[Case], label: str, low: int = 1, high: float = float("inf")) -> list[Case]:
+    return [case for case in cases if case.label == label and low <= case.tokens <= high]
+
+
+def below_copy(cases: Sequence[Case], share: float = 0.97) -> list[Case]:
+    return [case for case in cases if case.bytes >= LARGE_BYTES and case.speedup(over=COPY) < share]
+
+
+def gemm_excess(case: Case) -> float:
+    """How many microseconds more than the best peer ours adds between GEMMs."""
+    times = case.times("gemms")
+    return times[OURS] - times[case.fastest_peer("gemms")]
+
+
+def verdicts(cases: Sequence[Case]) -> Iterator[Verdict]:
+    yield _at_least("Every case against its fastest peer", NOISE, [case.speedup() for case in cases])
+    for name, (belongs, target) in GROUPS.items():
+        if target:
+            yield _at_least(f"{name}: geometric mean", target, [mean_speedup(filter(belongs, cases))])
+    for what, target, chosen in [
+        ("RoPE 32/8 × 128 up to 32 tokens", 2.5, named(cases, LLAMA, high=32)),
+        ("RoPE 32/8 × 128 from 4096 tokens", 1.75, named(cases, LLAMA, low=4096)),
+        ("situ at one token of 28672", 12, named(cases, "situ_and_mul 28672", high=1)),
+        ("swigluoai at one token of 28672", 6, named(cases, "swigluoai_and_mul 28672", high=1)),
+        ("silu at one token of 28672", 6, named(cases, "silu_and_mul 28672", high=1)),
+        ("Fused 32/8 × 128 at one token", 2.4, named(cases, QWEN, high=1)),
+    ]:
+        yield _at_least(f"{what}, against vLLM", target, [case.speedup(over="vLLM") for case in chosen])
+    fused = [case.speedup(over=COPY) for case in named(cases, QWEN, low=4096)]
+    yield _at_least("Fused 32/8 × 128 from 4096 tokens, against a copy", 0.95, fused)
+    large, slow = sum(case.bytes >= LARGE_BYTES for case in cases), len(below_copy(cases))
+    yield Verdict("32 MB or more to move: 97% of a copy", f"{large - slow} of {large} cases", not slow)
+    pairs = zip(
+        *(named(cases, f"query TP1 64x512, {kind}", low=4096) for kind in ("compressed", "in place")), strict=True
+    )
+    ratios = [copied.times()[OURS] / in_place.times()[OURS] for copied, in_place in pairs]
+    yield _at_least("Tail 64 × 512 at prefill, in place against out of place", 5, ratios)
+    yield _between_gemms(cases)
+    yield from _host_verdicts(cases)
+
+
+def _at_least(what: str, target: float, ratios: Sequence[float]) -> Verdict:
+    return Verdict(
+        f"{what}: {target:g}×", f"{min(ratios):.3f}×{' at worst' * (len(ratios) > 1)}", min(ratios) >= target
+    )
+
+
+def _between_gemms(cases: Sequence[Case]) -> Verdict:
+    excesses = [(gemm_excess(case), case.gemms[OURS][1]) for case in cases if case.gemms]
+    ahead, clear = sum(excess <= 0 for excess, _ in excesses), sum(excess > spread for excess, spread in excesses)
+    measured = f"{ahead} of {len(excesses)} cases; {clear} are behind by more than their spread"
+    return Verdict("Between GEMMs: no slower than the best peer", measured, ahead == len(excesses))
+
+
+def _host_verdicts(cases: Sequence[Case]) -> Iterator[Verdict]:
+    small = [case for case in cases if case.tokens <= 1024]
+    ours, flashinfer, vllm = (median_time(named(small, LLAMA), "host", name) for name in (OURS, "FlashInfer", "vLLM"))
+    measured = f"{ours:.1f} µs; FlashInfer {flashinfer:.1f}, vLLM {vllm:.1f}"
+    yield Verdict("Host time of RoPE's `execute`: less than FlashInfer's", measured, ours < flashinfer)
+    extra = {}
+    for suite in ("rope", "vision", "tail", "activation"):
+        chosen = [case for case in small if case.suite == suite and ONE_CALL in case.host]
+        whole, *parts = (median_time(chosen, "host", name) for name in (ONE_CALL, OURS, ALLOCATION))
+        extra[suite] = whole - sum(parts)
+    measured = ", ".join(f"{suite} {time:.1f}" for suite, time in extra.items())
+    yield Verdict(
+        "A one-call function: at most 5 µs over `execute` and its allocation", measured, max(extra.values()) <= 5
+    )

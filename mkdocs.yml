@@ -1,0 +1,39 @@
+site_name: rope_kernels
+strict: true
+theme: readthedocs
+
+nav:
+  - index.md
+  - guide.md
+  - configs.md
+  - migration.md
+  - examples.md
+  - numerics.md
+  - performance.md
+  - support.md
+  - api.md
+  - contributing.md
+
+validation:
+  omitted_files: warn
+  anchors: warn
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_options:
+              # The ops inherit their constructors, and the fused op passes its options on.
+              warn_unknown_params: false
+              warn_missing_types: false
+            filters: ["!^_"]
+            heading_level: 3
+            members_order: source
+            separate_signature: true
+            show_bases: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
+            merge_init_into_class: true

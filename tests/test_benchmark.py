@@ -1,0 +1,84 @@
+"""The benchmark's bookkeeping. No test here asserts a speed."""
+
+import json
+
+import pytest
+import torch
+
+from benchmark import __main__ as command
+from benchmark import measure, plots, report, results, timing
+from benchmark.suites import SUITES
+from benchmark.workload import COPY, EAGER, EMPTY, OURS
+from tests.support.processes import run_python
+
+WORKLOADS = [workload for suite in SUITES.values() for workload in suite]
+
+
+@pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.label)
+def test_ours_does_the_formulas_job(workload):
+    valid, left_out = measure.valid_providers(workload, {OURS: workload.ours, EAGER: workload.eager}, 4, "cpu")
+    assert (list(valid), left_out) == ([OURS, EAGER], {})
+
+
+@pytest.mark.parametrize("workload", [suite[0] for suite in SUITES.values()], ids=SUITES)
+def test_wrong_and_missing_providers_are_left_out(workload):
+    def idle(buffers):
+        outputs = workload.ours(workload.buffers(4, "cpu"))()
+        return lambda: outputs
+
+    providers = {"idle": idle, "absent": lambda buffers: __import__("no_such_peer")}
+    assert measure.valid_providers(workload, providers, 4, "cpu") == ({}, {"idle": "wrong result", "absent": "missing"})
+    with pytest.raises(measure.WrongResultError):
+        measure.valid_providers(workload, {OURS: idle}, 4, "cpu")
+
+
+def test_a_ratio_is_against_the_fastest_peer():
+    warm = {OURS: [2.0, 0], "slow": [9.0, 0], "fast": [3.0, 0], COPY: [1.0, 0], EMPTY: [0.5, 0]}
+    cold = warm | {"slow": [1.0, 0]}
+    decode, prefill = (results.Case("rope", "case", tokens, 1, {}, warm, cold, {}, {}) for tokens in (128, 129))
+    assert (decode.fastest_peer(), decode.speedup()) == ("fast", 1.5)
+    assert (prefill.fastest_peer(), prefill.speedup()) == ("slow", 0.5)
+    assert "**0.50×**" in report.losses([prefill])
+    assert timing.summarize([5, 1, 2, 3, 4]) == [3, 2]
+
+
+def test_selection():
+    def selected(*arguments):
+        return command.select(command.parser().parse_args(arguments))
+
+    assert sum(len(each.tokens) for each in selected("--suite", "tail") if "in place" not in each.label) == 64
+    assert [each.tokens for each in selected("--filter", "MINIMAX", "--tokens", "1", "7", "32")] == [(1, 32)]
+    assert {each.suite for each in selected("--quick")} == set(SUITES)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["--filter", "no such model"], "no case matches"), (["--output", "no/such/file"], "--output")],
+)
+def test_bad_options(arguments, message, capsys):
+    with pytest.raises(SystemExit):
+        command.main(arguments)
+    assert message in capsys.readouterr().err
+
+
+def test_the_results_cover_the_suites():
+    _, cases = results.load(results.CURRENT)
+    expected = [(workload.label, tokens) for workload in WORKLOADS for tokens in workload.tokens]
+    assert [(case.label, case.tokens) for case in cases] == expected
+
+
+def test_the_docs_are_written_from_the_results(tmp_path):
+    for path, text in report.documents().items():
+        assert path.read_text(encoding="utf-8") == text, "run python -m benchmark.report"
+    plots.draw(results.load(results.CURRENT)[1][:8], tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.gpu
+def test_one_case_end_to_end(tmp_path):
+    output = tmp_path / "results.json"
+    run_python("-m", "benchmark", "--filter", "swigluoai_and_mul 2880", "--tokens", "1", "--output", str(output))
+    stored = json.loads(output.read_text())
+    assert stored["run"]["device"] == torch.cuda.get_device_name()
+    (case,) = stored["cases"]
+    assert all(OURS in case[kind] for kind in ("warm", "cold", "replay", "host", "gemms"))
