@@ -84,6 +84,12 @@ class ActivationArguments(NamedTuple):
     out: Rows
 
 
+def output_places(arguments: Any, **outputs: str | None) -> dict[int, int | None]:
+    """For each named output, its place among the arguments and that of the input that it may replace."""
+    place = arguments._fields.index
+    return {place(output): None if source is None else place(source) for output, source in outputs.items()}
+
+
 def word_counts(arguments: type) -> list[int]:
     """How many words follow each tensor's address."""
     return [len(record._fields) - 1 for record in get_type_hints(arguments).values()]

@@ -111,12 +111,12 @@ def test_leading_shapes(leading, device):
 @pytest.mark.parametrize("name", oracle.GATED)
 @half_dtypes
 def test_round_activation_rounds_the_gate(name, dtype, device):
-    parameters = {"limit": 7.0} if "clamp" in name else {}
+    parameters = {"round_activation": True} | ({"limit": 7.0} if "clamp" in name else {})
     g, u = torch.randn(2, 64, 256, device=device).to(dtype)
     # The op's own activated gate, from a multiplier of 1.
     gate = run(name, pack(name, g, torch.full_like(u, 0.0 if name == "swigluoai_and_mul" else 1.0)), **parameters)
     multiplier = u.float() + 1 if name == "swigluoai_and_mul" else u.float()
-    twice = run(name, pack(name, g, u), round_activation=True, **parameters)
+    twice = run(name, pack(name, g, u), **parameters)
     assert_same_bits(twice, (gate.float() * multiplier).to(dtype))
 
 

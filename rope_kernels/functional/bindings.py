@@ -33,7 +33,7 @@ def bind_rotary_embedding(tensors: Any, head_size: int, is_neox: bool, offset: i
         "interleaved": not flag("is_neox", is_neox),
         "inverse": inverse,
         # The order that vLLM's kernel compiles to, so that a swap changes no bit.
-        "fma_order": "cos" if not is_neox and query.element_size() > table.element_size() else "complex",
+        "fma_order": "cos" if inverse and query.element_size() > table.element_size() else "complex",
         "dtype": query.dtype,
         "table_dtype": table.dtype,
     }

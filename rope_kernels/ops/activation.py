@@ -3,10 +3,11 @@
 import inspect
 from collections.abc import Mapping, Sequence
 from math import prod
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
+from rope_kernels.arguments import ActivationArguments, output_places
 from rope_kernels.checks.options import finite, flag, integer, one_of, positive
 from rope_kernels.checks.tensors import Operand, TensorChecks, require_tensor
 from rope_kernels.devices import Stream
@@ -58,7 +59,7 @@ class ActivationForward(Forward):
         >>> silu.execute(x, out=torch.empty(4, 14336, dtype=torch.bfloat16))
     """
 
-    _OUTPUTS: ClassVar[Mapping[int, int | None]] = {1: 0}
+    _OUTPUTS = output_places(ActivationArguments, out="x")
 
     def __init__(
         self,

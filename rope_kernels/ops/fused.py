@@ -1,11 +1,12 @@
 """QK-norm, RoPE and the paged KV write in one launch."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from typing_extensions import Self
 
+from rope_kernels.arguments import FusedArguments, output_places
 from rope_kernels.checks.options import finite, flag, one_of
 from rope_kernels.checks.tensors import Operand, TensorChecks, require_absent
 from rope_kernels.configs import ConfigSource, fused_options
@@ -55,7 +56,7 @@ class FusedRoPEForward(TextRotaryForward):
         True
     """
 
-    _OUTPUTS: ClassVar[Mapping[int, int | None]] = {1: 0, 3: 2, 9: None, 10: None}
+    _OUTPUTS = output_places(FusedArguments, q_out="q", k_out="k", k_cache=None, v_cache=None)
 
     def __init__(
         self,

@@ -1,10 +1,10 @@
 """What the RoPE ops share: the rotation's options, the table, and the checks of Q, K and the angles."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar, get_args
+from typing import Any, get_args
 
 import torch
 
+from rope_kernels.arguments import RopeArguments, output_places
 from rope_kernels.checks.options import flag, integer, one_of
 from rope_kernels.checks.tensors import Operand, TensorChecks, require_absent
 from rope_kernels.dtypes import STORAGE_TYPES
@@ -41,10 +41,10 @@ def checked_rotation(
 
 
 class RotaryForward(Forward):
-    """An op over the tensors (q, q_out, k, k_out, positions, table, sin), of which some may be None."""
+    """An op whose tensors start as those of `RopeArguments` do."""
 
-    _OUTPUTS: ClassVar[Mapping[int, int | None]] = {1: 0, 3: 2}
-    _TABLE = 5
+    _OUTPUTS = output_places(RopeArguments, q_out="q", k_out="k")
+    _TABLE = RopeArguments._fields.index("table")
 
     def __init__(
         self,
