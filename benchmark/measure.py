@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from benchmark import timing
-from benchmark.results import MAX_DECODE_TOKENS
 from benchmark.timing import Timer, Work
 from benchmark.workload import (
     COPY,
     EAGER,
     EMPTY,
+    MAX_DECODE_TOKENS,
     OURS,
     WITHOUT_PDL,
     Buffers,
@@ -62,7 +62,7 @@ def valid_providers(
     """The providers that give the right result, and for each of the others why it is left out."""
     valid, left_out = {}, {}
     torch.manual_seed(0)
-    expected = workload.expected(workload.buffers(tokens, device))
+    expected = workload.eager(workload.buffers(tokens, device))()
     for name, provider in providers.items():
         torch.manual_seed(0)
         buffers = workload.buffers(tokens, device)

@@ -7,10 +7,9 @@ from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
 
-from benchmark.workload import NOT_PEERS, OURS
+from benchmark.workload import MAX_DECODE_TOKENS, NOT_PEERS, OURS
 
 CURRENT = Path(__file__).with_name("results.json")
-MAX_DECODE_TOKENS = 128
 
 
 @dataclass(frozen=True)

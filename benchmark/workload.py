@@ -18,6 +18,7 @@ NOT_PEERS = (OURS, COPY, EMPTY, WITHOUT_PDL, ONE_CALL, ALLOCATION)
 COMPILED, EAGER = "torch.compile", "eager"
 DTYPE = torch.bfloat16
 TABLE_ROWS = 32768
+MAX_DECODE_TOKENS = 128
 # About ten times a large prefill, to show that time stays linear. It is also a square image.
 HUGE = 400**2
 
@@ -70,12 +71,6 @@ class Workload(ABC):
     def op(self, device: torch.device | str) -> Any:
         return _prepared(self, torch.device(device).type)
 
-    def expected(self, buffers: Buffers) -> Sequence[Tensor]:
-        copy = Buffers(
-            **{name: tensor.clone() if name != "table" else tensor for name, tensor in vars(buffers).items()}
-        )
-        return self.eager(copy)()
-
     def eager(self, buffers: Buffers) -> Call:
         per_token, others = self.formula_inputs(buffers)
         return partial(self.formula, buffers.x, *per_token, *others)
@@ -117,8 +112,8 @@ def unwritten(*shape: int, device: str) -> Tensor:
 
 @cache
 def text_positions(tokens: int, device: str) -> Tensor:
-    """Scattered, as in a decode batch, up to 128 tokens, and consecutive above. Layers share them."""
-    if tokens > 128:
+    """Scattered, as in a decode batch, and consecutive at prefill sizes. Layers share them."""
+    if tokens > MAX_DECODE_TOKENS:
         return torch.arange(tokens, device=device) % TABLE_ROWS
     return torch.randint(TABLE_ROWS, (tokens,), generator=torch.Generator().manual_seed(0)).to(device)
 

@@ -11,6 +11,7 @@ import rope_kernels as rk
 from benchmark import peers
 from benchmark.workload import (
     DTYPE,
+    MAX_DECODE_TOKENS,
     TABLE_ROWS,
     Buffers,
     Call,
@@ -149,7 +150,7 @@ class Fused(Workload):
 @cache
 def _slots(tokens: int, device: str) -> tuple[Tensor, int]:
     """Slots in shuffled pages, and the page count: a page a token at decode, and full pages at prefill."""
-    per_page = 1 if tokens <= 128 else PAGE_SIZE
+    per_page = 1 if tokens <= MAX_DECODE_TOKENS else PAGE_SIZE
     pages, token = tokens // per_page, torch.arange(tokens)
     shuffled = torch.randperm(pages, generator=torch.Generator().manual_seed(0))
     return (shuffled[token // per_page] * PAGE_SIZE + token % per_page).to(device), pages
