@@ -6,39 +6,8 @@ import pytest
 import torch
 
 from tests.support import oracle
-from tests.support.calls import OWN_TABLE
-from tests.support.geometries import activation, fused, rope, tail, vision
+from tests.support.geometries import NARROW, WIDE, activation
 from tests.support.parameters import over
-
-FP8 = torch.float8_e4m3fn
-
-WIDE = {
-    "neox": rope(32, 8, 128, **OWN_TABLE),
-    "adjacent-fp16": rope(
-        128, 1, 64, interleaved=True, dtype=torch.float16, table_dtype=torch.float16, fma_order="sin"
-    ),
-    "partial-fp32": rope(3, 0, 192, rotary_dim=64, rotary_offset=64, dtype=torch.float32, table_dtype=torch.bfloat16),
-    "mrope": rope(28, 4, 128, mrope_section=[16, 24, 24], fma_order="complex"),
-    "mrope-interleaved": rope(32, 8, 128, mrope_section=[24, 20, 20], mrope_interleaved=True),
-    "moonvit": vision(12, 128, **OWN_TABLE),
-    "moonvit-freqs": vision(12, 128),
-    "qwen-vl": vision(16, 64, layout="qwen_vl", **OWN_TABLE),
-    "tail": tail(64, 512, inverse=True),
-    "tail-table": tail(1, 128, **OWN_TABLE),
-    "fused": fused(32, 8, 128, cache_dtype=torch.bfloat16),
-    "fused-fp8": fused(8, 2, 512, cache_dtype=FP8, v_norm=True, dtype=torch.float16),
-    "gated": activation("silu_and_mul", 14336, round_activation=True),
-    "alternating": activation("swigluoai_and_mul", 2880, dtype=torch.float16),
-    "plain": activation("gelu_new", 4096, dtype=torch.float32),
-}
-NARROW = {
-    "odd-offset": rope(2, 1, 21, rotary_dim=6, rotary_offset=7, interleaved=True),
-    "80/20": rope(3, 2, 80, rotary_dim=20),
-    "qwen-vl-72": vision(16, 72, layout="qwen_vl", **OWN_TABLE),
-    "fused-odd-fp8": fused(2, 1, 21, rotary_dim=6, rotary_offset=7, cache_dtype=FP8),
-    "fused-no-norm": fused(2, 1, 72, qk_norm=False, rotary_dim=36),
-    "width-7": activation("swigluoai_and_mul", 7),
-}
 
 
 def widest(ptx, instruction):
