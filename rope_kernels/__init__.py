@@ -1,8 +1,9 @@
 """CuTe DSL kernels for rotary embeddings and gated activations. The names exported here are the public API."""
 
-from rope_kernels.compiler import Artifact
-from rope_kernels.forward import Forward
-from rope_kernels.functional.activations import (
+from rope_kernels.checks.errors import NotServedError
+from rope_kernels.ops.activation import ActivationForward
+from rope_kernels.ops.activation.custom import activation
+from rope_kernels.ops.activation.function import (
     fatrelu_and_mul,
     gelu_and_mul,
     gelu_fast,
@@ -17,15 +18,19 @@ from rope_kernels.functional.activations import (
     swigluoai_and_mul,
     swiglustep_and_mul,
 )
-from rope_kernels.functional.rotary import rotary_embedding, tail_rope, vision_rope
-from rope_kernels.ops.activation import ActivationForward
+from rope_kernels.ops.batched.function import apply_rotary_pos_emb
 from rope_kernels.ops.fused import FusedRoPEForward
 from rope_kernels.ops.rope import RoPEForward
-from rope_kernels.ops.tail import TailRoPEForward
-from rope_kernels.ops.vision import VisionRoPEForward
+from rope_kernels.ops.rope.function import rotary_embedding
+from rope_kernels.ops.tail import TailRoPEForward, tail_rope
+from rope_kernels.ops.vision import VisionRoPEForward, vision_rope
+from rope_kernels.runtime.compiler import Artifact
+from rope_kernels.runtime.forward import Forward
 from rope_kernels.tables.frequencies import Frequencies
 from rope_kernels.tables.grid import grid_positions
 from rope_kernels.tables.scalings import DynamicNTK, Linear, Llama3, LongRoPE, Proportional, YaRN
+
+__version__ = "0.2.0"
 
 __all__ = [
     "ActivationForward",
@@ -37,11 +42,14 @@ __all__ = [
     "Linear",
     "Llama3",
     "LongRoPE",
+    "NotServedError",
     "Proportional",
     "RoPEForward",
     "TailRoPEForward",
     "VisionRoPEForward",
     "YaRN",
+    "activation",
+    "apply_rotary_pos_emb",
     "fatrelu_and_mul",
     "gelu_and_mul",
     "gelu_fast",

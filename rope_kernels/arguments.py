@@ -1,23 +1,15 @@
-"""What a launch passes to a kernel: for each tensor an address and a few 64-bit words. Strides are in bytes.
+"""What a kernel receives for one tensor: an address and a few 64-bit words. Strides are in bytes.
 
 The host fills these records with integers, and the kernel reads them back as device values. A tensor that is not
 given is all zeros. Passing raw addresses lets one compiled kernel take every rank, stride and index type.
 """
 
-from collections.abc import Iterable
-from itertools import islice
-from typing import Any, NamedTuple, get_type_hints
+from typing import Any, NamedTuple
 
 from rope_kernels.spec import Index
 
-
-class Grid(NamedTuple):
-    """The first words of every launch. The first `prefetching` blocks ask for their input before the PDL wait."""
-
-    threads: Index
-    blocks: Index
-    prefetching: Index
-    tokens: Index
+# A kernel's tensors in order, each as its name and its record's class.
+Parameters = tuple[tuple[str, Any], ...]
 
 
 class Rows(NamedTuple):
@@ -32,10 +24,29 @@ class Heads(NamedTuple):
     head_stride: Index
 
 
+class Batches(NamedTuple):
+    """Heads whose tokens come in sequences of `length`."""
+
+    address: Index
+    batch_stride: Index
+    token_stride: Index
+    head_stride: Index
+    length: Index
+
+
 class Indices(NamedTuple):
     address: Index
     token_stride: Index
     axis_stride: Index
+    itemsize: Index
+
+
+class CountedIndices(NamedTuple):
+    """Indices of the first `length` tokens alone."""
+
+    address: Index
+    token_stride: Index
+    length: Index
     itemsize: Index
 
 
@@ -52,51 +63,9 @@ class Dense(NamedTuple):
     address: Index
 
 
-class RopeArguments(NamedTuple):
-    q: Heads
-    q_out: Heads
-    k: Heads
-    k_out: Heads
-    positions: Indices
-    table: Rows
-    sin: Rows
+class Scales(NamedTuple):
+    """One value for each `group` neighbouring heads."""
 
-
-class FusedArguments(NamedTuple):
-    q: Heads
-    q_out: Heads
-    k: Heads
-    k_out: Heads
-    positions: Indices
-    table: Rows
-    v: Heads
-    q_weight: Dense
-    k_weight: Dense
-    k_cache: Pages
-    v_cache: Pages
-    slots: Indices
-    k_scale: Dense
-    v_scale: Dense
-
-
-class ActivationArguments(NamedTuple):
-    x: Rows
-    out: Rows
-
-
-def output_places(arguments: Any, **outputs: str | None) -> dict[int, int | None]:
-    """For each named output, its place among the arguments and that of the input that it may replace."""
-    place = arguments._fields.index
-    return {place(output): None if source is None else place(source) for output, source in outputs.items()}
-
-
-def word_counts(arguments: type) -> list[int]:
-    """How many words follow each tensor's address."""
-    return [len(record._fields) - 1 for record in get_type_hints(arguments).values()]
-
-
-def assemble(arguments: type, addresses: Iterable[Index], words: Iterable[Index]) -> Any:
-    """Rebuild the named records from the two flat lists that cross the FFI."""
-    remaining = iter(words)
-    records = zip(get_type_hints(arguments).values(), addresses, word_counts(arguments), strict=True)
-    return arguments(*(record(address, *islice(remaining, count)) for record, address, count in records))
+    address: Index
+    stride: Index
+    group: Index

@@ -1,14 +1,17 @@
-"""Frozen descriptions of what a kernel computes. With a tiling and an architecture, they key the compile cache."""
+"""Frozen descriptions of what a kernel computes: the base of every op's spec, and the parts that several share.
 
+Pickles of ops name these classes, so they stay in this module and a new field needs a default.
+"""
+
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import Enum
 from math import gcd
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 FmaOrder = Literal["cos", "sin", "complex"]
-Gating = Literal["plain", "halves", "alternating"]
 
-# Index arithmetic is written once for Python integers, torch tensors and the DSL's device integers.
+# Index arithmetic is written once for Python integers, their symbols, torch tensors and the DSL's integers.
 Index = Any
 
 
@@ -19,10 +22,68 @@ class DType(Enum):
     FP16 = "float16"
     FP32 = "float32"
     FP8 = "float8_e4m3fn"
+    FP8_E5M2 = "float8_e5m2"
 
     @property
     def itemsize(self) -> int:
-        return {DType.FP32: 4, DType.FP8: 1}.get(self, 2)
+        return {DType.FP32: 4, DType.FP8: 1, DType.FP8_E5M2: 1}.get(self, 2)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """One thread's share of the work. It never changes a result's bits.
+
+    Attributes:
+        vector: Elements in one memory access.
+        repeat: Heads that share one read of the angles, or vectors of an activation.
+        capacity: The most threads for each SM that it serves, or None for the tiling of the largest launches.
+        guess: Read the positions before the previous kernel ends, and confirm them after.
+        late_release: Release the next kernel once the positions have been asked for, and not straight after the wait.
+    """
+
+    vector: int
+    repeat: int = 1
+    capacity: int | None = None
+    guess: bool = False
+    late_release: bool = False
+
+
+class Tiles(Protocol):
+    """How a tiling divides a token among threads, and the bytes that each of them moves."""
+
+    threads_per_token: int
+    bytes_read: int
+    bytes_written: int
+
+
+@dataclass(frozen=True)
+class Spec(ABC):
+    """What one kernel computes. With a tiling and an architecture, it keys the compiled code.
+
+    Attributes:
+        access: The widest memory access, in bytes, that the kernel may use.
+    """
+
+    dtype: DType
+    access: int
+
+    @abstractmethod
+    def tilings(self) -> tuple[Tiling, ...]:
+        """Those that `prepare` compiles, from the one for the smallest launches to the one for the largest."""
+
+    @abstractmethod
+    def tiles(self, tiling: Tiling) -> Tiles: ...
+
+    @abstractmethod
+    def kernel(self) -> Any:
+        """The `Kernel` subclass. Import it here, so that only a compile loads the DSL."""
+
+    def unused(self) -> set[str]:
+        """The arguments that the kernel never reads. Each 64 bytes of them would be a miss in the constant cache."""
+        return set()
+
+    def needs_fp8(self) -> bool:
+        return False
 
 
 @dataclass(frozen=True)
@@ -51,13 +112,14 @@ class Angles:
     """Where each pair of a token finds its cosine and sine.
 
     Attributes:
-        storage: A row holds cosines then sines, or complex numbers, or cosines and sines are two tensors.
+        storage: A row holds cosines then sines, or complex numbers. Or cosines and sines are two tensors, with a
+            column for each pair or for each channel.
         routing: The row is the token's own, or its position's, or that of one of several position axes.
         sections: For several axes, how many pairs each one turns.
     """
 
     dtype: DType
-    storage: Literal["halves", "complex", "split"]
+    storage: Literal["halves", "complex", "split", "channels"]
     routing: Literal["token", "position", "mrope", "mrope_interleaved", "moonvit", "qwen_vl"]
     sections: tuple[int, ...] = ()
 
@@ -93,30 +155,6 @@ class Angles:
 
 
 @dataclass(frozen=True)
-class RopeSpec:
-    """A rotation of Q and K.
-
-    Attributes:
-        access: The widest memory access, in bytes, that the kernel may use.
-        in_place: Whether each output is known to be its input, which saves the arithmetic of its addresses.
-        whole_head: Whether the channels that do not rotate are visited too.
-    """
-
-    dtype: DType
-    access: int
-    q_heads: int
-    k_heads: int
-    rotation: Rotation
-    angles: Angles
-    in_place: bool
-    whole_head: bool
-
-    @property
-    def widest_vector(self) -> int:
-        return gcd(self.access // self.dtype.itemsize, self.rotation.contiguous_run)
-
-
-@dataclass(frozen=True)
 class Norm:
     """RMSNorm over each head."""
 
@@ -125,31 +163,3 @@ class Norm:
     weighted: bool
     eps: float
     weight_offset: float
-
-
-@dataclass(frozen=True)
-class FusedSpec(RopeSpec):
-    """A rotation with a norm before it and a cache write after it, each optional."""
-
-    norm: Norm
-    cache_dtype: DType | None
-
-
-@dataclass(frozen=True)
-class ActivationSpec:
-    """An elementwise activation of rows that have `width` outputs."""
-
-    dtype: DType
-    access: int
-    name: str
-    gating: Gating
-    parameters: tuple[tuple[str, float | None], ...]
-    width: int
-    round_activation: bool
-
-    @property
-    def widest_vector(self) -> int:
-        return gcd(self.access // self.dtype.itemsize, self.width)
-
-
-Spec = RopeSpec | ActivationSpec

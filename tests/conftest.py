@@ -1,5 +1,6 @@
 import fcntl
 import os
+import tempfile
 
 import pytest
 import torch
@@ -12,7 +13,13 @@ def pytest_addoption(parser):
     parser.addoption("--draws", type=int, help="draws of each property test (default: 200, and 1000 on a GPU)")
 
 
-def pytest_configure():
+def pytest_configure(config):
+    if "PYTEST_XDIST_WORKER" not in os.environ:  # the workers inherit it
+        kernels = tempfile.TemporaryDirectory()
+        config.add_cleanup(kernels.cleanup)
+        os.environ["ROPE_KERNELS_CACHE"] = kernels.name
+        # Inductor's cache does not know this package's source, so a graph from another checkout would hide a fault.
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(kernels.name, "inductor")
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
@@ -34,6 +41,14 @@ def pytest_runtest_setup(item):
 def device(request):
     """The torch backend on the CPU, and the kernels on a GPU."""
     return request.param
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Ops on the CPU take the kernels' path, as far as a driver that adds each launch to this list."""
+    from tests.support.recording import record_launches
+
+    return record_launches(monkeypatch)
 
 
 @pytest.fixture(autouse=True)

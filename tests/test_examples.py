@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from rope_kernels import compiler
+from rope_kernels.runtime import compiler
 from tests.support.processes import ROOT
 
 

@@ -27,7 +27,7 @@ def finite(name: str, value: object) -> float:
         raise TypeError(f"{name} must be a number, got {value!r}")
     if not math.isfinite(value):
         raise ValueError(f"{name} must be finite, got {value}")
-    return float(value)
+    return float(value) + 0.0  # -0.0 equals 0.0, so it must not mean another kernel
 
 
 def positive(name: str, value: object) -> float:

@@ -1,119 +1,130 @@
-"""Decides exactly whether strided tensors share a byte."""
+"""Decides exactly whether strided tensors share a byte: by a few comparisons in the usual cases, else by search."""
 
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Iterator, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
+
+from rope_kernels.checks.symbols import all_of, any_of, called, concrete
+from rope_kernels.spec import Index
+
+if TYPE_CHECKING:
+    from rope_kernels.checks.views import View
+
+# The size and the stride in bytes of each axis.
+Axes = tuple[tuple[Index, Index], ...]
 
 # The general problem is NP-complete. Views of real buffers take a few steps, and this many take a few milliseconds.
 MAX_SEARCH_STEPS = 100_000
 
 
-class Extent(NamedTuple):
-    """The bytes of a tensor relative to its address. Views of the same elements in the same order are equal."""
-
-    sizes: tuple[int, ...]
-    strides: tuple[int, ...]
-    itemsize: int
-    span: int
-
-    @classmethod
-    def of(cls, tensor: torch.Tensor) -> "Extent":
-        itemsize = tensor.element_size()
-        return cls.coalesce(tensor.shape, [stride * itemsize for stride in tensor.stride()], itemsize)
-
-    @classmethod
-    def coalesce(cls, shape: Sequence[int], byte_strides: Sequence[int], itemsize: int) -> "Extent":
-        if 0 in shape:
-            return cls((0,), (0,), itemsize, 0)
-        sizes: list[int] = []
-        strides: list[int] = []
-        span = itemsize
-        for size, stride in zip(shape, byte_strides, strict=True):
-            span += (size - 1) * stride
-            if size > 1:
-                if strides and strides[-1] == size * stride:
-                    size *= sizes.pop()
-                    strides.pop()
-                sizes.append(size)
-                strides.append(stride)
-        return cls(tuple(sizes), tuple(strides), itemsize, span)
-
-
-@lru_cache(maxsize=4096)
-def overlaps(first: Extent, second: Extent, distance: int) -> bool:
-    """Whether they share a byte when `second` starts `distance` bytes after `first`."""
-    origin = 1 << 60
-    try:
-        return np.shares_memory(_array(first, origin), _array(second, origin + distance), MAX_SEARCH_STEPS)  # type: ignore[arg-type, unused-ignore]
-    except np.exceptions.TooHardError:
-        return True
-
-
-def overlaps_itself(extent: Extent) -> bool:
-    """Two indices first differ on some axis, so compare each axis's first slice with the rest of it."""
-    sizes, strides, itemsize, span = extent
-    for axis, (size, stride) in enumerate(zip(sizes, strides, strict=True)):
-        inner = Extent.coalesce(sizes[axis + 1 :], strides[axis + 1 :], itemsize)
-        if span and stride < inner.span:
-            rest = Extent.coalesce((size - 1, *inner.sizes), (stride, *inner.strides), itemsize)
-            if overlaps(inner, rest, stride):
-                return True
-    return False
-
-
-class Aliasing:
-    """The rule that an output is exactly its own input, or shares no element with any other argument.
+def require_separate(views: Mapping[str, "View"], outputs: Mapping[str, Sequence[str]]) -> None:
+    """An output is exactly an input that it may replace, or shares no element with any other argument.
 
     Args:
-        names: Each argument's name.
-        extents: Each argument's extent, or None if it is not given.
-        outputs: For each output's place, the place of the input that it may replace, or None.
+        outputs: For each output's name, the names of the inputs that it may replace.
     """
-
-    def __init__(
-        self, names: Sequence[str], extents: Sequence[Extent | None], outputs: Mapping[int, int | None]
-    ) -> None:
-        self._names = names
-        given = {place: extent for place, extent in enumerate(extents) if extent and extent.span}
-        self._pairs = []
-        self._replacing = []
-        for output, source in outputs.items():
-            if output not in given:
-                continue
-            if overlaps_itself(given[output]):
-                raise ValueError(f"{names[output]} must not overlap itself, got byte strides {given[output].strides}")
-            for other, extent in given.items():
-                if other not in outputs or other < output:
-                    may_replace = other == source and extent == given[output]
-                    self._pairs.append((output, given[output], other, extent, may_replace))
-            if source is not None:
-                self._replacing.append((output, source))
-
-    def check(self, addresses: Sequence[int]) -> bool:
-        """Raise if the rule is broken. Return whether every output that can be in place is."""
-        for output, written, other, extent, may_replace in self._pairs:
-            distance = addresses[other] - addresses[output]
-            if not -extent.span < distance < written.span or (may_replace and distance == 0):
-                continue
-            if overlaps(written, extent, distance):
+    others = {name: view for name, view in views.items() if view.end is not None and name not in outputs}
+    for name, replaced in outputs.items():
+        out = views.get(name)
+        if out is None or out.end is None:
+            continue
+        if not is_injective(out.axes, out.dtype.itemsize):
+            raise ValueError(f"{name} must not overlap itself, got {out.layout}")
+        same = [source for source in replaced if source in others and is_same(out, others[source])]
+        for other_name, other in others.items():
+            if other_name not in same and not are_apart(out, other):
                 raise ValueError(
-                    f"{self._names[output]} overlaps {self._names[other]}: an output must be exactly its own input, "
+                    f"{name} overlaps {other_name}: an output must be exactly its own input, "
                     "or share no element with any other argument"
                 )
-        return all(addresses[output] == addresses[source] for output, source in self._replacing)
+        if not same:  # in place, the input already stands for it
+            others[name] = out
 
 
-def _array(extent: Extent, address: int) -> Any:
+def is_same(first: "View", second: "View") -> bool:
+    """Whether they are the same elements in the same order."""
+    if first.dtype.itemsize != second.dtype.itemsize or first.address != second.address:
+        return False
+    return first.axes == second.axes or coalesced(first.axes) == coalesced(second.axes)
+
+
+def are_apart(first: "View", second: "View") -> Index:
+    def reasons() -> Iterator[Index]:
+        yield first.end <= second.address
+        yield second.end <= first.address
+        yield from _interleavings(first, second)
+        distance, itemsizes = second.address - first.address, (first.dtype.itemsize, second.dtype.itemsize)
+        yield called(share_no_byte, first.axes, second.axes, itemsizes, distance)
+
+    return any_of(reasons())
+
+
+def is_injective(axes: Axes, itemsize: int) -> Index:
+    """Whether no two elements share a byte."""
+
+    def reasons() -> Iterator[Index]:
+        span, nested = itemsize, []
+        for size, stride in sorted(axes, key=lambda axis: concrete(axis[1])):
+            nested.append(any_of([stride >= span, size == 1]))
+            span = span + (size - 1) * stride
+        yield all_of(nested)
+        yield called(_search_itself, axes, itemsize)
+
+    return any_of(reasons())
+
+
+def coalesced(axes: Axes) -> Axes:
+    """The same elements in the same order, on the fewest axes."""
+    merged: list[tuple[Index, Index]] = []
+    for size, stride in axes:
+        if size != 1:
+            if merged and merged[-1][1] == size * stride:
+                size = size * merged.pop()[0]
+            merged.append((size, stride))
+    return tuple(merged)
+
+
+def share_no_byte(first: Axes, second: Axes, itemsizes: tuple[int, int], distance: int) -> bool:
+    """By search, when `second` starts `distance` bytes after `first`."""
+    origin = 1 << 60
+    arrays = _array(first, itemsizes[0], origin), _array(second, itemsizes[1], origin + distance)
+    try:
+        return not np.shares_memory(*arrays, MAX_SEARCH_STEPS)  # type: ignore[arg-type, unused-ignore]
+    except np.exceptions.TooHardError:
+        return False
+
+
+def _interleavings(first: "View", second: "View") -> Iterator[Index]:
+    """Views of packed QKV, or of one cache, repeat with a common stride, and each keeps to its own part of it."""
+    common = set(concrete(second.strides))
+    for period in sorted(first.strides, key=concrete, reverse=True):
+        if concrete(period) in common and concrete(period) > first.dtype.itemsize:
+            repeats, widths = [period > 0], []
+            for view in (first, second):
+                inner = [axis for axis in view.axes if concrete(axis[1]) < concrete(period)]
+                widths.append(view.dtype.itemsize + sum((size - 1) * stride for size, stride in inner))
+                repeats += [stride % period == 0 for stride in view.strides if concrete(stride) >= concrete(period)]
+            phase = (second.address - first.address) % period
+            yield all_of([*repeats, phase >= widths[0], phase <= period - widths[1]])
+
+
+def _search_itself(axes: Axes, itemsize: int) -> bool:
+    """Two indices first differ on some axis, so compare each axis's first slice with the rest of it."""
+    return all(
+        share_no_byte(axes[place + 1 :], ((size - 1, stride), *axes[place + 1 :]), (itemsize, itemsize), stride)
+        for place, (size, stride) in enumerate(axes)
+    )
+
+
+def _array(axes: Axes, itemsize: int, address: int) -> Any:
     """An array for NumPy's solver to reason about. Nothing ever reads it."""
     interface = {
         "version": 3,
         "data": (address, True),
-        "typestr": f"|V{extent.itemsize}",
-        "shape": extent.sizes,
-        "strides": extent.strides,
+        "typestr": f"|V{itemsize}",
+        "shape": tuple(size for size, _ in axes),
+        "strides": tuple(stride for _, stride in axes),
     }
     return np.asarray(SimpleNamespace(__array_interface__=interface))

@@ -1,163 +1,295 @@
-"""Checks of one tensor's type, device, shape and strides, and its description for a kernel."""
+"""How an op declares a tensor. The checks, the kernel's arguments and the torch backend's all follow from that."""
 
-from collections.abc import Sequence
-from math import gcd, prod
-from typing import NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from math import prod
+from types import SimpleNamespace
+from typing import Any, ClassVar, NamedTuple
 
 import torch
+from typing_extensions import Self
 
-from rope_kernels.checks.overlap import Extent
+from rope_kernels import arguments
+from rope_kernels.checks.errors import AlignmentError, DTypeError, LayoutError
+from rope_kernels.checks.symbols import any_of, concrete
+from rope_kernels.checks.views import Shape, View, require_shape, require_tensor, show
 from rope_kernels.dtypes import INDEX_DTYPES
+from rope_kernels.spec import Index
 
-MAX_SLOTS = 2**32 - 1
-MAX_TABLE_ROWS = 2**32 - 1
+MAX_ROWS = 2**32 - 1
 
-# An axis that may have any size is given by its name.
-Shape = Sequence[int | str]
+# The size of each named axis, which the first tensor that has it sets for the others.
+Sizes = dict[str, Any]
 
 
-class Operand(NamedTuple):
-    """A checked tensor, less its address.
+@dataclass(frozen=True)
+class Form(ABC):
+    """What one tensor must be.
 
     Attributes:
-        alignment: What its address must be a multiple of, in bytes.
-        words: The fields that follow the address in its record of `rope_kernels.arguments`.
+        vector: Elements that the kernel accesses at a time, which its address and strides must allow.
+        role: Its name in the kernel and the torch backend, if not its own.
+        written: It is an output.
+        replaces: The inputs that this output may be.
+        optional: It may be None.
+        refused: When it must be None, to follow "must be None when".
+        ignored: It may be anything, since it is never read.
+        option: The one that sets its dtype, for an error to name.
+        hint: What an error in its shape adds.
     """
 
-    name: str
-    extent: Extent
-    alignment: int
-    words: tuple[int, ...]
+    record: ClassVar[Any]
+
+    dtype: torch.dtype | tuple[torch.dtype, ...]
+    _: KW_ONLY
+    vector: int = 1
+    role: str = ""
+    written: bool = False
+    replaces: tuple[str, ...] = ()
+    optional: bool = False
+    refused: str = ""
+    ignored: bool = False
+    option: str = ""
+    hint: str = ""
+
+    def output(self, *replaces: str, **changes: Any) -> Self:
+        """An output of this form, which may be exactly one of the named inputs."""
+        return replace(self, written=True, replaces=replaces, **changes)
+
+    def only_if(self, wanted: object, otherwise: str) -> Self:
+        return self if wanted else replace(self, refused=otherwise)
+
+    @abstractmethod
+    def describe(self, view: View, sizes: Sizes) -> Sequence[Index]:
+        """Check its shape. Return the words that follow the address in its record."""
+
+    def words(self, view: View, sizes: Sizes, device: torch.device, alignment: int) -> Any:
+        """Check all but its address, and return its record."""
+        dtypes = self.dtype if isinstance(self.dtype, tuple) else (self.dtype,)
+        if view.dtype not in dtypes:
+            advice = f". The option {self.option} sets it." if self.option else ""
+            raise DTypeError(f"{view.name} must have dtype {' or '.join(map(str, dtypes))}, got {view.dtype}{advice}")
+        if view.device != device:
+            raise ValueError(f"{view.name} must be on {device}, the op's device, got {view.device}")
+        if view.lazy == "conj":
+            raise LayoutError(f"{view.name} must not be a lazy conjugate: call resolve_conj(), or use inverse=True")
+        try:
+            words = self.describe(view, sizes)
+        except ValueError as error:
+            if self.hint and type(error) is ValueError:
+                raise ValueError(f"{error}. {self.hint}") from None
+            raise
+        needed = self.alignment(view, alignment)
+        if all(view.shape):
+            for size, stride in view.axes[:-1]:
+                if not any_of([stride % needed == 0, size == 1]):
+                    raise AlignmentError.of(f"each stride of {view.name} ({view.layout})", needed, concrete(stride))
+        return self.record(view.address, *words)
+
+    def alignment(self, view: View, most: int) -> int:
+        return max(view.dtype.itemsize, min(most, self.vector * view.dtype.itemsize))
 
 
-class AlignmentError(ValueError):
-    """A lower `alignment=` would accept this tensor."""
+@dataclass(frozen=True)
+class Heads(Form):
+    """`[tokens, heads, head_dim]` or `[tokens, heads * head_dim]`, with any token and head strides."""
 
-    def __init__(self, what: str, needed: int, value: int) -> None:
-        super().__init__(
-            f"{what} must be a multiple of {needed} bytes, got {value}: "
-            f"align the tensor, or construct the op with alignment={gcd(needed, value)}"
-        )
+    record = arguments.Heads
+    heads: int
+    head_dim: int
 
-
-def require_tensor(name: str, tensor: object) -> torch.Tensor:
-    if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor, got {'None' if tensor is None else type(tensor).__name__}")
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        raise TypeError(f"{name} must be a dense tensor, got {'a nested one' if tensor.is_nested else tensor.layout}")
-    if tensor.requires_grad and torch.is_grad_enabled():
-        raise ValueError(f"{name} requires grad, and there is no backward pass: use torch.no_grad() or detach it")
-    return tensor
+    def describe(self, view: View, sizes: Sizes) -> Sequence[Index]:
+        _require_channels(view, sizes, ("tokens", self.heads, self.head_dim), ("tokens", self.heads * self.head_dim))
+        if len(view.shape) == 3:
+            return view.strides[:2]
+        return view.strides[0], self.head_dim * view.dtype.itemsize if self.heads > 1 else 0
 
 
-def require_memory(name: str, tensor: torch.Tensor | None, address: int) -> None:
-    """Fake tensors, wrapper subclasses and tensors whose storage was freed have a shape but no memory."""
-    if tensor is not None and tensor.numel() and address <= tensor.storage_offset() * tensor.element_size():
-        raise TypeError(f"{name} must have memory of its own, got a {type(tensor).__name__} with none")
+@dataclass(frozen=True)
+class Batches(Form):
+    """`[batch, length, heads, head_dim]` with any strides. With `shared`, a batch of 1 stands for every sequence."""
+
+    record = arguments.Batches
+    heads: int
+    head_dim: int
+    shared: bool = False
+
+    def describe(self, view: View, sizes: Sizes) -> Sequence[Index]:
+        is_shared = self.shared and view.shape[:1] == (1,)
+        _require_channels(view, sizes, (1 if is_shared else "batch", "length", self.heads, self.head_dim))
+        sizes["tokens"] = sizes["batch"] * sizes["length"]
+        return 0 if is_shared else view.strides[0], *view.strides[1:3], sizes["length"]
 
 
-def require_absent(reason: str, **tensors: object) -> None:
-    for name, tensor in tensors.items():
-        if tensor is not None:
-            raise ValueError(f"{name} must be None when {reason}, got a {type(tensor).__name__}")
+@dataclass(frozen=True)
+class Rows(Form):
+    """`[..., width]`, with one stride between all its rows. Each row is a token."""
+
+    record = arguments.Rows
+    width: int
+
+    def describe(self, view: View, sizes: Sizes) -> Sequence[Index]:
+        leading = sizes.setdefault("leading", view.shape[:-1])
+        _require_channels(view, sizes, (*leading, self.width))
+        return view.flatten(0, len(leading) - 1).strides[0], sizes.setdefault("tokens", prod(leading))
 
 
-def require_shape(name: str, tensor: torch.Tensor, *shapes: Shape) -> None:
-    for shape in shapes:
-        if len(shape) == tensor.dim() and all(
-            isinstance(wanted, str) or wanted == size for wanted, size in zip(shape, tensor.shape, strict=True)
-        ):
-            return
-    raise ValueError(f"{name} must have shape {' or '.join(map(_show, shapes))}, got {_show(tensor.shape)}")
+@dataclass(frozen=True)
+class Table(Form):
+    """`[rows, width]`, where `rows` names the axis."""
+
+    record = arguments.Rows
+    rows: str
+    width: int
+
+    def describe(self, view: View, sizes: Sizes) -> Sequence[Index]:
+        _require_channels(view, sizes, (self.rows, self.width))
+        if self.rows != "tokens" and view.shape[0] > MAX_ROWS:
+            raise LayoutError(f"{view.name} must have at most {MAX_ROWS} rows, got {view.shape[0]}")
+        return view.strides[0], view.shape[0]
 
 
-class TensorChecks:
-    """Checks the tensors of one call. The first one sets `tokens` for the others."""
+@dataclass(frozen=True)
+class Indices(Form):
+    """Integers for each token, with any strides, in one of `shapes`. One of `[tokens]` serves for every axis."""
 
-    def __init__(self, device: torch.device, alignment: int) -> None:
-        self.device, self.alignment = device, alignment
-        self.tokens = -1
+    record = arguments.Indices
+    dtype: tuple[torch.dtype, ...] = INDEX_DTYPES
+    shapes: tuple[Shape, ...] = (("tokens",),)
 
-    def heads(self, name: str, tensor: object, dtype: torch.dtype, heads: int, head_dim: int, vector: int) -> Operand:
-        checked = self._typed(name, tensor, dtype)
-        if self.tokens < 0 and checked.dim() in (2, 3):
-            self.tokens = checked.shape[0]
-        tokens = "tokens" if self.tokens < 0 else self.tokens
-        require_shape(name, checked, (tokens, heads, head_dim), (tokens, heads * head_dim))
-        strides = _byte_strides(checked)
-        if checked.dim() == 2:
-            strides.insert(1, head_dim * dtype.itemsize if heads > 1 else 0)
-        return self._vectorized(name, checked, vector, strides[:2])
-
-    def rows(self, name: str, tensor: object, dtype: torch.dtype, shape: Shape, vector: int) -> Operand:
-        """A tensor whose leading axes are one run of equally spaced rows."""
-        checked = self._typed(name, tensor, dtype)
-        require_shape(name, checked, shape)
-        leading = Extent.coalesce(checked.shape[:-1], _byte_strides(checked)[:-1], dtype.itemsize)
-        if len(leading.sizes) > 1 and checked.numel():
-            raise ValueError(
-                f"{name} must have one stride between all its rows, "
-                f"got shape {_show(checked.shape)} with strides {checked.stride()}"
-            )
-        return self._vectorized(name, checked, vector, leading.strides[:1] or (0,), prod(checked.shape[:-1]))
-
-    def table(self, name: str, tensor: object, dtype: torch.dtype, columns: int, vector: int) -> Operand:
-        operand = self.rows(name, tensor, dtype, ("max_positions", columns), vector)
-        if operand.words[-1] > MAX_TABLE_ROWS:
-            raise ValueError(f"{name} must have at most {MAX_TABLE_ROWS} rows, got {operand.words[-1]}")
-        return operand
-
-    def indices(self, name: str, tensor: object, shape: Shape, token_axis: int = 0) -> Operand:
-        checked = self._typed(name, tensor, *INDEX_DTYPES)
-        require_shape(name, checked, shape)
-        strides, itemsize = [*_byte_strides(checked), 0], checked.element_size()
-        return Operand(name, Extent.of(checked), itemsize, (strides[token_axis], strides[1 - token_axis], itemsize))
-
-    def pages(self, name: str, tensor: object, dtype: torch.dtype, shape: Shape, vector: int) -> Operand:
-        checked = self._typed(name, tensor, dtype)
-        require_shape(name, checked, shape)
-        pages, page_size = checked.shape[:2]
-        if pages * page_size > MAX_SLOTS:
-            raise ValueError(f"{name} must have at most {MAX_SLOTS} slots, got {pages * page_size}")
-        return self._vectorized(name, checked, vector, _byte_strides(checked)[:3], page_size, pages * page_size)
-
-    def weight(self, name: str, tensor: object, dtype: torch.dtype, length: int, vector: int) -> Operand:
-        checked = self._typed(name, tensor, dtype)
-        require_shape(name, checked, (length,))
-        return self._vectorized(name, checked, vector, ())
-
-    def scale(self, name: str, tensor: object) -> Operand:
-        checked = self._typed(name, tensor, torch.float32)
-        if checked.numel() != 1:
-            raise ValueError(f"{name} must have one element, got shape {_show(checked.shape)}")
-        return Operand(name, Extent.of(checked), 4, ())
-
-    def _typed(self, name: str, tensor: object, *dtypes: torch.dtype) -> torch.Tensor:
-        checked = require_tensor(name, tensor)
-        if checked.dtype not in dtypes:
-            raise TypeError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, got {checked.dtype}")
-        if checked.device != self.device:
-            raise ValueError(f"{name} must be on {self.device}, the op's device, got {checked.device}")
-        return checked
-
-    def _vectorized(self, name: str, tensor: torch.Tensor, vector: int, strides: Sequence[int], *more: int) -> Operand:
-        """Describe a tensor that the kernel accesses `vector` elements at a time."""
-        itemsize = tensor.element_size()
-        needed = max(itemsize, min(self.alignment, vector * itemsize))
-        if tensor.numel():
-            if tensor.stride(-1) != 1 and tensor.shape[-1] > 1:
-                raise ValueError(f"{name} must have stride 1 on its last axis, got strides {tensor.stride()}")
-            for stride in strides:
-                if stride % needed:
-                    raise AlignmentError(f"each stride of {name} (strides {tensor.stride()})", needed, stride)
-        return Operand(name, Extent.of(tensor), needed, (*strides, *more))
+    def describe(self, view: View, sizes: Sizes) -> Sequence[Index]:
+        token_axis, strides = _require_sizes(view, sizes, *self.shapes).index("tokens"), (*view.strides, 0)
+        return strides[token_axis], strides[1 - token_axis], view.dtype.itemsize
 
 
-def _byte_strides(tensor: torch.Tensor) -> list[int]:
-    """Torch leaves the stride of a one-element axis arbitrary, so it counts as 0."""
-    itemsize = tensor.element_size()
-    return [stride * itemsize if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+@dataclass(frozen=True)
+class CountedIndices(Form):
+    """An integer for each of the first tokens."""
+
+    record = arguments.CountedIndices
+    dtype: tuple[torch.dtype, ...] = INDEX_DTYPES
+
+    def describe(self, view: View, sizes: Sizes) -> Sequence[Index]:
+        if len(view.shape) != 1 or view.shape[0] > sizes["tokens"]:
+            raise ValueError(f"{view.name} must have shape [at most {sizes['tokens']}], got {show(view.shape)}")
+        return view.strides[0], view.shape[0], view.dtype.itemsize
 
 
-def _show(shape: Shape) -> str:
-    return f"[{', '.join(map(str, shape))}]"
+@dataclass(frozen=True)
+class Pages(Form):
+    """`[pages, page_size, heads, head_dim]`, with any strides on the first three axes."""
+
+    record = arguments.Pages
+    heads: int
+    head_dim: int
+
+    def describe(self, view: View, sizes: Sizes) -> Sequence[Index]:
+        _require_channels(view, sizes, ("pages", "page_size", self.heads, self.head_dim))
+        slots = sizes["pages"] * sizes["page_size"]
+        if slots > MAX_ROWS:
+            raise LayoutError(f"{view.name} must have at most {MAX_ROWS} slots, got {slots}")
+        return *view.strides[:3], sizes["page_size"], slots
+
+
+@dataclass(frozen=True)
+class Weight(Form):
+    record = arguments.Dense
+    length: int
+
+    def describe(self, view: View, sizes: Sizes) -> Sequence[Index]:
+        _require_channels(view, sizes, (self.length,))
+        return ()
+
+
+@dataclass(frozen=True)
+class Scale(Form):
+    """One value, in any shape."""
+
+    record = arguments.Dense
+    dtype: torch.dtype = torch.float32
+
+    def describe(self, view: View, sizes: Sizes) -> Sequence[Index]:
+        if prod(view.shape) != 1:
+            raise ValueError(f"{view.name} must have one element, got shape {show(view.shape)}")
+        return ()
+
+
+@dataclass(frozen=True)
+class Scales(Form):
+    """One value, or any of `counts` values, each for an equal run of neighbouring heads. The largest is one a head."""
+
+    record = arguments.Scales
+    dtype: torch.dtype = torch.float32
+    counts: tuple[int, ...] = ()
+
+    def describe(self, view: View, sizes: Sizes) -> Sequence[Index]:
+        if prod(view.shape) == 1:
+            return 0, max(self.counts)
+        (count,) = require_shape(view, *((count,) for count in dict.fromkeys((1, *self.counts))))
+        return view.strides[0], max(self.counts) // int(count)
+
+
+class CheckedCall(NamedTuple):
+    """The given tensors by name, and their records by role."""
+
+    tokens: Index
+    views: Mapping[str, View]
+    records: Mapping[str, Any]
+
+
+class Declaration:
+    """All of an op's tensors, by the names that `execute` gives them, in the order of the kernel's arguments.
+
+    Attributes:
+        outputs: For each output, the inputs that it may be.
+    """
+
+    def __init__(self, forms: Mapping[str, Form]) -> None:
+        self.forms = {name: replace(form, role=form.role or name) for name, form in forms.items()}
+        self.outputs = {name: form.replaces for name, form in forms.items() if form.written}
+        self.ignored = [name for name, form in forms.items() if form.ignored]
+
+    def parameters(self, unused: set[str]) -> arguments.Parameters:
+        records = {form.role: form.record for form in self.forms.values()}
+        return tuple((role, record) for role, record in records.items() if role not in unused)
+
+    def by_role(self, tensors: Mapping[str, Any]) -> SimpleNamespace:
+        """What the torch backend reads: every role, with None for those that are not given."""
+        given = {self.forms[name].role: tensor for name, tensor in tensors.items() if tensor is not None}
+        return SimpleNamespace(**dict.fromkeys(form.role for form in self.forms.values()) | given)
+
+    def check(self, views: Mapping[str, View], device: torch.device, alignment: int) -> CheckedCall:
+        """All but overlap, which is `require_separate`'s to check."""
+        sizes: Sizes = {}
+        records = {}
+        for name, form in self.forms.items():
+            if name in views and form.refused:
+                raise ValueError(f"{name} must be None when {form.refused}, got a Tensor")
+            if name in views:
+                records[form.role] = form.words(views[name], sizes, device, alignment)
+            elif not (form.optional or form.refused or form.ignored):
+                require_tensor(name, None)
+        if sizes["tokens"]:
+            for name, view in views.items():
+                needed = self.forms[name].alignment(view, alignment)
+                if view.end is not None and view.address % needed:
+                    raise AlignmentError.of(f"the address of {view.name}", needed, concrete(view.address))
+        return CheckedCall(sizes["tokens"], views, records)
+
+
+def _require_sizes(view: View, sizes: Sizes, *shapes: Shape) -> Shape:
+    """Return the one of `shapes` that it has, which differ in rank, and set the sizes of the axes that this names."""
+    require_shape(view, *([sizes.get(axis, axis) if type(axis) is str else axis for axis in each] for each in shapes))
+    (shape,) = (each for each in shapes if len(each) == len(view.shape))
+    for axis, size in zip(shape, view.shape, strict=True):
+        if isinstance(axis, str):
+            sizes.setdefault(axis, size)
+    return shape
+
+
+def _require_channels(view: View, sizes: Sizes, *shapes: Shape) -> None:
+    """Likewise, for a tensor whose last axis the kernel reads in vectors."""
+    _require_sizes(view, sizes, *shapes)
+    if all(view.shape) and not any_of([view.strides[-1] == view.dtype.itemsize, view.shape[-1] == 1]):
+        raise LayoutError(f"{view.name} must have stride 1 on its last axis, got {view.layout}")

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from rope_kernels import compiler, devices
 from rope_kernels.demo.models import MAX_TOKENS, MODELS, Model, Step
+from rope_kernels.runtime import compiler, devices
 
 LAUNCHES = 50
 
@@ -25,7 +25,7 @@ def main(arguments: list[str] | None = None) -> int:
         if device == "cpu":
             _compile_all()
         else:
-            arch = devices.architecture(torch.empty(1, device=device).device)  # also imports the DSL and starts CUDA
+            arch = devices.architecture(torch.empty(1, device=device).device)  # also starts CUDA
             print(f"{torch.cuda.get_device_name()} ({arch.name}): BF16, in a CUDA graph replayed on changed inputs")
         return 0 if _run_all(device) else 1
     except RuntimeError as error:
@@ -51,10 +51,15 @@ def _run_all(device: str) -> bool:
             matches = _matches(model, op, step)
             all_match &= matches
             gigabytes = sum(tensor.nbytes for tensor in (*step.inputs, *step.outputs)) / 1e9
+            rate = _three_digits(gigabytes / microseconds * 1e6)
             verdict = "MISMATCH" if not matches else "bit-exact" if model.exact and device == "cuda" else "within 1 ULP"
-            figures = f"{prepare_seconds:>10.2f}{tokens:>8}{microseconds:>10.2f}{gigabytes / microseconds * 1e6:>8.1f}"
+            figures = f"{prepare_seconds:>10.2f}{tokens:>8}{microseconds:>10.2f}{rate:>8}"
             print(f"{model.name:<32}{figures}  {verdict}")
     return all_match
+
+
+def _three_digits(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def _time_on_gpu(op: Any, step: Step) -> float:

@@ -1,1 +1,1 @@
-"""One file an op: its geometry and its arguments."""
+"""One folder an op: its options, spec, kernel, torch backend and one-call functions."""

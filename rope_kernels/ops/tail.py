@@ -1,15 +1,19 @@
 """RoPE on the last channels of each head, as in DeepSeek V4."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 from typing_extensions import Self
 
-from rope_kernels.checks.tensors import Operand, TensorChecks, require_absent
+from rope_kernels.checks.tensors import Form, Indices
+from rope_kernels.checks.views import require_floats, require_shape
 from rope_kernels.configs import ConfigSource, tail_options
-from rope_kernels.devices import Stream
-from rope_kernels.ops.rotary import RotaryForward, checked_rotation
+from rope_kernels.ops.rope.rotary import RotaryForward, checked_rotation
+from rope_kernels.runtime import tracing
+from rope_kernels.runtime.devices import Stream
+from rope_kernels.runtime.dispatch import Binding, function, new_like
 from rope_kernels.spec import Angles, DType, FmaOrder
 from rope_kernels.tables.frequencies import Frequencies
 
@@ -77,12 +81,12 @@ class TailRoPEForward(RotaryForward):
 
     def execute(
         self,
-        x: torch.Tensor,
+        x: Tensor,
         *,
-        out: torch.Tensor,
-        positions: torch.Tensor | None = None,
-        cos: torch.Tensor | None = None,
-        sin: torch.Tensor | None = None,
+        out: Tensor,
+        positions: Tensor | None = None,
+        cos: Tensor | None = None,
+        sin: Tensor | None = None,
         stream: Stream = None,
     ) -> None:
         """Check the arguments and launch one kernel. Errors are those of `RoPEForward.execute`.
@@ -93,16 +97,80 @@ class TailRoPEForward(RotaryForward):
             positions: With `frequencies`, int32 or int64 `[T]`.
             cos: Without `frequencies`, FP32 `[T, rotary_dim / 2]`.
             sin: Likewise.
-            stream: A `torch.cuda.Stream`, a `CUstream` or a handle. By default torch's current stream.
+            stream: A `torch.Stream`, a `CUstream` or a handle. By default torch's current stream.
         """
-        self._execute((x, out, None, None, positions, cos, sin), stream)
+        self._execute({"x": x, "out": out, "positions": positions, "cos": cos, "sin": sin}, stream)
 
-    def _describe(self, checks: TensorChecks, *tensors: Any) -> Sequence[Operand | None]:
-        x, out, _, _, positions, cos, sin = tensors
-        heads = [*self._describe_heads(checks, self._q_heads, x=x, out=out), None, None]
-        if self._frequencies is not None:
-            table = self._describe_own_table(checks, cos=cos, sin=sin)
-            return [*heads, checks.indices("positions", positions, (checks.tokens,)), table, None]
-        require_absent("the op has no frequencies, and so takes cos and sin", positions=positions)
-        shape, parts = (checks.tokens, self._rotation.pairs), {"cos": cos, "sin": sin}
-        return [*heads, None, *(checks.rows(*part, torch.float32, shape, self._angle_vector) for part in parts.items())]
+    def _options(self) -> dict[str, Any]:
+        return self._pick_options("num_heads head_dim rotary_dim frequencies max_positions inverse fma_order")
+
+    def _tensors(self, mode: bool) -> Mapping[str, Form]:
+        x, pairs = self._heads(self._q_heads, role="q"), self._rotation.pairs
+        return {
+            "x": x,
+            "out": x.output("x", role="q_out"),
+            "positions": Indices().only_if(self._frequencies, "the op has no frequencies, and so takes cos and sin"),
+            "cos": self._angle_rows("tokens", pairs),
+            "sin": self._angle_rows("tokens", pairs, role="sin"),
+            **self._own_table(),
+        }
+
+
+def tail_rope(
+    x: Tensor, cos: Tensor, sin: Tensor, *, out: Tensor | None = None, inverse: bool = False, pdl: bool = True
+) -> Tensor:
+    """Rotate the last channels of each head in adjacent pairs, as DeepSeek V4 does.
+
+    Args:
+        x: `[T, heads, head_dim]` or `[T, head_dim]`.
+        cos: FP32 `[T, rotary_dim / 2]`.
+        sin: Shaped like `cos`.
+        out: Exactly `x`, which touches the tail alone, or a separate tensor of its shape. By default a new one.
+        inverse: Turn by the opposite angle.
+        pdl: See `Forward`.
+
+    Returns:
+        `out`.
+
+    Raises:
+        TypeError: An argument is of the wrong kind, or `out` and `x` differ in dtype.
+        ValueError: Shapes or devices disagree, `out` overlaps an input, or a tensor requires grad.
+
+    Examples:
+        >>> x, angles = torch.randn(4, 8, 512), torch.rand(4, 32)
+        >>> torch.equal(rk.tail_rope(x, angles.cos(), angles.sin())[..., :448], x[..., :448])
+        True
+    """
+    out = new_like("x", x) if out is None else out
+    _tail_rope.call({"x": x, "cos": cos, "sin": sin, "out": out}, inverse, pdl)
+    return out
+
+
+@function({"out": ("x",)})
+def _tail_rope(views: Any, inverse: bool, pdl: bool) -> Binding:
+    x, dtype = views.x, require_floats(views.x, views.out)
+    require_floats(views.cos, views.sin)
+    require_shape(x, ("tokens", "heads", "head_dim"), ("tokens", "head_dim"))
+    require_shape(views.out, x.shape)
+    require_shape(views.cos, (x.shape[0], "rotary_dim / 2"))
+    require_shape(views.sin, views.cos.shape)
+    options = {
+        "num_heads": int(x.shape[1]) if len(x.shape) == 3 else 1,
+        "head_dim": int(x.shape[-1]),
+        "rotary_dim": 2 * int(views.cos.shape[1]),
+        "inverse": inverse,
+        "dtype": dtype,
+        "pdl": pdl,
+    }
+    return Binding("tail_rope", TailRoPEForward, options, {name: name for name in vars(views)})
+
+
+tracing.define_op(
+    "tail_rope(Tensor x, Tensor cos, Tensor sin, bool inverse) -> Tensor",
+    lambda x, cos, sin, inverse: tail_rope(x, cos, sin, inverse=inverse),
+    lambda x, *_: new_like("x", x),
+)
+tracing.define_writer(
+    "tail_rope_into(Tensor x, Tensor cos, Tensor sin, Tensor(a!) out, bool inverse) -> ()",
+    lambda x, cos, sin, out, inverse: _tail_rope.trace({"x": x, "cos": cos, "sin": sin, "out": out}, inverse, True),
+)

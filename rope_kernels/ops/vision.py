@@ -1,14 +1,19 @@
 """Two-dimensional RoPE for vision towers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
+from torch import Tensor
 
 from rope_kernels.checks.options import integer, one_of
-from rope_kernels.checks.tensors import Operand, TensorChecks, require_absent
-from rope_kernels.devices import Stream
-from rope_kernels.ops.rotary import RotaryForward, checked_rotation
+from rope_kernels.checks.tensors import Form, Indices
+from rope_kernels.checks.views import require_floats, require_shape, show
+from rope_kernels.dtypes import FLOAT_DTYPES, STORAGE_TYPES
+from rope_kernels.ops.rope.rotary import RotaryForward, checked_rotation
+from rope_kernels.runtime import tracing
+from rope_kernels.runtime.devices import Stream
+from rope_kernels.runtime.dispatch import Binding, function, new_like
 from rope_kernels.spec import Angles, DType, FmaOrder
 from rope_kernels.tables.frequencies import Frequencies
 
@@ -24,6 +29,7 @@ class VisionRoPEForward(RotaryForward):
         frequencies: With `max_positions`, `prepare` builds one `[max_positions, head_dim / 2]` table for both axes,
             and `execute` takes `positions`. Without, `execute` takes `freqs_cis`.
         max_positions: The longest side of a grid, in patches.
+        cos_sin_dtype: FP32, BF16 or FP16: `execute` takes `cos` and `sin` of this dtype, in place of `freqs_cis`.
         inverse: See `RoPEForward`.
         fma_order: See `RoPEForward`.
         dtype: See `Forward`.
@@ -50,6 +56,7 @@ class VisionRoPEForward(RotaryForward):
         layout: Literal["moonvit", "qwen_vl"] = "moonvit",
         frequencies: Frequencies | None = None,
         max_positions: int | None = None,
+        cos_sin_dtype: torch.dtype | None = None,
         inverse: bool = False,
         fma_order: FmaOrder = "cos",
         dtype: torch.dtype = torch.bfloat16,
@@ -57,7 +64,11 @@ class VisionRoPEForward(RotaryForward):
         pdl: bool = True,
     ) -> None:
         one_of("layout", layout, ("moonvit", "qwen_vl"))
-        if frequencies is None:
+        if one_of("cos_sin_dtype", cos_sin_dtype, (None, *FLOAT_DTYPES)) is not None and frequencies is not None:
+            raise ValueError(f"cos_sin_dtype must be None for an op with frequencies, got {cos_sin_dtype}")
+        if cos_sin_dtype is not None:
+            angles = Angles(STORAGE_TYPES[cos_sin_dtype], "split", "token")
+        elif frequencies is None:
             angles = Angles(DType.FP32, "complex", "token")
         else:
             per_axis = integer("head_dim", head_dim, multiple_of=4) // 4
@@ -76,13 +87,15 @@ class VisionRoPEForward(RotaryForward):
 
     def execute(
         self,
-        q: torch.Tensor,
-        k: torch.Tensor,
+        q: Tensor,
+        k: Tensor,
         *,
-        q_out: torch.Tensor,
-        k_out: torch.Tensor,
-        positions: torch.Tensor | None = None,
-        freqs_cis: torch.Tensor | None = None,
+        q_out: Tensor,
+        k_out: Tensor,
+        positions: Tensor | None = None,
+        freqs_cis: Tensor | None = None,
+        cos: Tensor | None = None,
+        sin: Tensor | None = None,
         stream: Stream = None,
     ) -> None:
         """Check the arguments and launch one kernel. Errors are those of `RoPEForward.execute`.
@@ -93,20 +106,83 @@ class VisionRoPEForward(RotaryForward):
             q_out: Exactly `q`, or a tensor that shares no element with any other argument.
             k_out: Likewise for `k`.
             positions: With `frequencies`, int32 or int64 `[T, 2]` as (row, column): see `grid_positions`.
-            freqs_cis: Without `frequencies`, complex64 `[T, head_dim / 2]`.
-            stream: A `torch.cuda.Stream`, a `CUstream` or a handle. By default torch's current stream.
+            freqs_cis: Without `frequencies` or `cos_sin_dtype`, complex64 `[T, head_dim / 2]`.
+            cos: With `cos_sin_dtype`, `[T, head_dim / 2]`: a column for each pair.
+            sin: Likewise.
+            stream: A `torch.Stream`, a `CUstream` or a handle. By default torch's current stream.
         """
-        # Torch conjugates lazily, by a flag that is no part of a tensor's layout or memory.
-        if isinstance(freqs_cis, torch.Tensor) and freqs_cis.is_conj():
-            raise ValueError("freqs_cis must not be a lazy conjugate: call resolve_conj(), or use inverse=True")
-        self._execute((q, q_out, k, k_out, positions, freqs_cis, None), stream)
+        tensors = {
+            "q": q, "k": k, "q_out": q_out, "k_out": k_out,
+            "positions": positions, "freqs_cis": freqs_cis, "cos": cos, "sin": sin,
+        }  # fmt: skip
+        self._execute(tensors, stream)
 
-    def _describe(self, checks: TensorChecks, *tensors: Any) -> Sequence[Operand | None]:
-        q, q_out, k, k_out, positions, freqs_cis, _ = tensors
-        heads = self._describe_heads(checks, self._q_heads, q=q, q_out=q_out, k=k, k_out=k_out)
-        if self._frequencies is not None:
-            table = self._describe_own_table(checks, freqs_cis=freqs_cis)
-            return [*heads, checks.indices("positions", positions, (checks.tokens, 2)), table, None]
-        require_absent("the op has no frequencies, and so takes freqs_cis", positions=positions)
-        shape = (checks.tokens, self._rotation.pairs)
-        return [*heads, None, checks.rows("freqs_cis", freqs_cis, torch.complex64, shape, self._angle_vector), None]
+    def _options(self) -> dict[str, Any]:
+        return {
+            **self._pick_options("num_heads head_dim"),
+            "layout": "moonvit" if self._rotation.interleaved else "qwen_vl",
+            **self._pick_options("frequencies max_positions"),
+            "cos_sin_dtype": self._table_dtype if self._angles.storage == "split" else None,
+            **self._pick_options("inverse fma_order"),
+        }
+
+    def _tensors(self, mode: bool) -> Mapping[str, Form]:
+        pairs, split = self._rotation.pairs, self._angles.storage == "split"
+        positions = Indices(shapes=(("tokens", 2),))
+        return {
+            **self._q_and_k(),
+            "positions": positions.only_if(self._frequencies, "the op has no frequencies, and so takes the angles"),
+            "freqs_cis": self._angle_rows("tokens", pairs, torch.complex64).only_if(not split, "cos_sin_dtype is set"),
+            "cos": self._angle_rows("tokens", pairs).only_if(split, "cos_sin_dtype is None"),
+            "sin": self._angle_rows("tokens", pairs, role="sin").only_if(split, "cos_sin_dtype is None"),
+            **self._own_table(),
+        }
+
+
+def vision_rope(q: Tensor, k: Tensor, freqs_cis: Tensor, *, pdl: bool = True) -> tuple[Tensor, Tensor]:
+    """Rotate adjacent pairs of Q and K by complex factors, as MoonViT does.
+
+    Args:
+        q: `[..., T, heads, head_dim]`, such as a view of packed QKV.
+        k: Shaped like `q`.
+        freqs_cis: complex64 `[..., T, head_dim / 2]`.
+        pdl: See `Forward`.
+
+    Returns:
+        New contiguous Q and K.
+
+    Raises:
+        TypeError: An argument is of the wrong kind, or `q` and `k` differ in dtype.
+        ValueError: Shapes or devices disagree, or a tensor requires grad.
+
+    Examples:
+        >>> q, k, v = torch.randn(6, 3, 12, 128).unbind(1)
+        >>> q_out, k_out = rk.vision_rope(q, k, torch.polar(torch.ones(6, 64), torch.rand(6, 64)))
+    """
+    q_out, k_out = new_like("q", q), new_like("k", k)
+    if isinstance(freqs_cis, Tensor):
+        freqs_cis = freqs_cis.resolve_conj()
+    _vision_rope.call({"q": q, "k": k, "freqs_cis": freqs_cis, "q_out": q_out, "k_out": k_out}, pdl)
+    return q_out, k_out
+
+
+@function({"q_out": (), "k_out": ()})
+def _vision_rope(views: Any, pdl: bool) -> Binding:
+    dtype = require_floats(views.q, views.k)
+    if len(views.q.shape) < 3:
+        raise ValueError(f"q must have shape [..., tokens, heads, head_dim], got {show(views.q.shape)}")
+    *leading, heads, head_dim = views.q.shape
+    require_shape(views.k, views.q.shape)
+    require_shape(views.freqs_cis, (*leading, head_dim // 2))
+    if not views.freqs_cis.dtype.is_complex:
+        raise TypeError(f"freqs_cis must have dtype torch.complex64, got {views.freqs_cis.dtype}")
+    options = {"num_heads": int(heads), "head_dim": int(head_dim), "dtype": dtype, "pdl": pdl}
+    sources = {name: name for name in vars(views)}
+    return Binding("vision_rope", VisionRoPEForward, options, sources, lambda _, x: x.flatten(0, len(leading) - 1))
+
+
+tracing.define_op(
+    "vision_rope(Tensor q, Tensor k, Tensor freqs_cis) -> (Tensor, Tensor)",
+    vision_rope,
+    lambda q, k, _: (new_like("q", q), new_like("k", k)),
+)

@@ -4,8 +4,9 @@ import threading
 from weakref import WeakValueDictionary
 
 import torch
+from torch.utils.weak import WeakTensorKeyDictionary
 
-from rope_kernels.devices import is_capturing
+from rope_kernels.runtime.devices import is_capturing
 from rope_kernels.tables.frequencies import Frequencies, pair_frequencies, table_amplitude
 
 # Angles are formed in FP32, which holds every position up to here exactly.
@@ -14,6 +15,7 @@ ANGLES_PER_STEP = 2**20
 
 _lock = threading.Lock()
 _tables: "WeakValueDictionary[object, torch.Tensor]" = WeakValueDictionary()
+_checksums = WeakTensorKeyDictionary()
 
 
 def cos_sin_table(
@@ -23,11 +25,33 @@ def cos_sin_table(
     key = (frequencies, rotary_dim, max_positions, dtype, device)
     with _lock:
         table = _tables.get(key)
-        if table is None:
+        if table is None or not _is_whole(table, (max_positions, rotary_dim), dtype, device):
             table = _allocate(max_positions, rotary_dim, dtype, device)
             _fill(table, frequencies)
-            _tables[key] = table
+            _tables[key], _checksums[table] = table, _checksum(table)
+        elif not is_capturing(device) and _checksum(table) != _checksums[table]:  # its memory has been wiped
+            _fill(table, frequencies)
         return table
+
+
+def refill(table: torch.Tensor, frequencies: Frequencies, shape: tuple[int, int], dtype: torch.dtype) -> None:
+    if is_capturing(table.device):
+        raise RuntimeError("refill_table() cannot run during a CUDA graph capture: call it before or after")
+    if not _is_whole(table, shape, dtype, table.device):
+        raise RuntimeError("the op's table has been freed or reshaped, so it cannot be refilled: construct another op")
+    with _lock:
+        _fill(table, frequencies)
+
+
+def _is_whole(table: torch.Tensor, shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> bool:
+    needed = table.storage_offset() * dtype.itemsize + table.nbytes
+    as_built = (table.shape, table.dtype, table.device) == (shape, dtype, device) and table.is_contiguous()
+    return as_built and table.untyped_storage().nbytes() >= needed
+
+
+def _checksum(table: torch.Tensor) -> int:
+    """Of the bits. It wraps round, since a wider sum would copy the table."""
+    return 0 if table.is_meta else int(table.view(torch.int32).sum(dtype=torch.int32))
 
 
 def _allocate(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:

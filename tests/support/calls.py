@@ -98,7 +98,7 @@ class RotaryCall(Call):
         options, tail = self.options, isinstance(self.op, rk.TailRoPEForward)
         self.vision = isinstance(self.op, rk.VisionRoPEForward)
         self.head_dim = options["head_dim"]
-        self.pairs = (options.get("rotary_dim") or (64 if tail else self.head_dim)) // 2
+        self.pairs = options.get("rotary_dim", 64 if tail else self.head_dim) // 2
         self.rotation = {
             "offset": self.head_dim - 2 * self.pairs if tail else options.get("rotary_offset", 0),
             "interleaved": options.get("interleaved", tail or (self.vision and options.get("layout") != "qwen_vl")),
@@ -109,29 +109,34 @@ class RotaryCall(Call):
         for place, (source, target) in enumerate(self.rotated):
             heads = self.k_heads if place else options["num_heads"]
             self.arguments[source] = x = self.heads(heads, gaps=1 + place)
-            self.arguments[target] = x if self.layout.in_place[place] else self.heads(heads, gaps=2 - place)
+            dtype = options.get(f"{source}_dtype")
+            in_place = self.layout.in_place[place] and not dtype
+            self.arguments[target] = x if in_place else self.heads(heads, gaps=2 - place, dtype=dtype)
             self.outputs.append(self.arguments[target])
         self.allocate_angles(tail)
 
     def allocate_angles(self, tail):
-        tokens, own = self.tokens, "frequencies" in self.options
+        tokens, own, given_dtype = self.tokens, "frequencies" in self.options, self.options.get("cos_sin_dtype")
+        if not self.pairs:
+            return
         if own or not (tail or self.vision):
             shape = (tokens, 2) if self.vision else (3, tokens) if self.options.get("mrope_section") else (tokens,)
             self.arguments["positions"] = self.indices(*shape)
         if own:
             return
-        if self.vision:
+        if self.vision and not given_dtype:
             self.arguments["freqs_cis"] = self.strided(tokens, self.pairs, dtype=torch.complex64)
-        elif tail:
-            self.arguments["cos"] = self.strided(tokens, self.pairs, dtype=torch.float32)
-            self.arguments["sin"] = self.strided(tokens, self.pairs, dtype=torch.float32, gaps=2)
+        elif tail or given_dtype:
+            self.arguments["cos"] = self.strided(tokens, self.pairs, dtype=given_dtype or torch.float32)
+            self.arguments["sin"] = self.strided(tokens, self.pairs, dtype=given_dtype or torch.float32, gaps=2)
         else:
             dtype = self.options.get("table_dtype", torch.float32)
             self.arguments["cos_sin"] = self.strided(TABLE_ROWS, 2 * self.pairs, dtype=dtype)
 
-    def heads(self, count, gaps=1):
-        shape = (count * self.head_dim,) if self.layout.flat else (count, self.head_dim)
-        return self.strided(self.tokens, *shape, gaps=gaps)
+    def heads(self, count, gaps=1, dtype=None, head_dim=None):
+        head_dim = head_dim or self.head_dim
+        shape = (count * head_dim,) if self.layout.flat else (count, head_dim)
+        return self.strided(self.tokens, *shape, gaps=gaps, dtype=dtype)
 
     def indices(self, *shape):
         """With a gap, a slice of a wider buffer."""
@@ -163,6 +168,8 @@ class RotaryCall(Call):
             return before["freqs_cis"].real, before["freqs_cis"].imag, none_padded
         if "cos" in before:
             return before["cos"], before["sin"], none_padded
+        if not self.pairs:
+            return *torch.zeros(2, self.tokens, 0, device=self.device), none_padded
         section, positions = self.options.get("mrope_section"), before["positions"]
         layout = self.options.get("layout", "moonvit") if self.vision else None
         sources = oracle.pair_sources(self.pairs, section, self.options.get("mrope_interleaved"), layout)
@@ -190,21 +197,27 @@ class FusedCall(RotaryCall):
         super().allocate()
         options, arguments = self.options, self.arguments
         self.qk_norm, self.cache_dtype = options.get("qk_norm", True), options.get("cache_dtype")
+        self.v_head_dim = options.get("v_head_dim", self.head_dim)
         if self.qk_norm and options.get("norm_weights", True):
-            arguments |= {f"{source}_weight": self.strided(self.head_dim) for source, _ in self.rotated}
+            dtype = options.get("weight_dtype")
+            arguments |= {f"{source}_weight": self.strided(self.head_dim, dtype=dtype) for source, _ in self.rotated}
         if self.cache_dtype:
-            arguments |= {"v": self.heads(self.k_heads, gaps=3), "slots": self.indices(self.tokens)}
+            slots = self.indices(self.tokens * 2 // 3 if options.get("short_slots") else self.tokens)
+            arguments |= {"v": self.heads(self.k_heads, gaps=3, head_dim=self.v_head_dim), "slots": slots}
             self.allocate_cache(self.page_size, self.head_major)
-        if self.cache_dtype is torch.float8_e4m3fn:
-            arguments |= {name: guarded((1,), torch.float32, self.device) for name in ("k_scale", "v_scale")}
+        quantized = {"q_scale": options["num_heads"]} if options.get("q_dtype") else {}
+        if self.cache_dtype and self.cache_dtype.itemsize == 1:
+            quantized |= {"k_scale": self.k_heads, "v_scale": self.k_heads}
+        for name, heads in quantized.items():
+            arguments[name] = guarded((heads if options.get("per_head_scales") else 1,), torch.float32, self.device)
 
     def allocate_cache(self, page_size, head_major):
         """K and V are the two halves of each page of one buffer."""
         rows = (self.k_heads, page_size) if head_major else (page_size, self.k_heads)
         cache = self.strided(self.tokens // page_size + 2, 2, *rows, self.head_dim, dtype=self.cache_dtype)
         k_cache, v_cache = (cache.transpose(2, 3) if head_major else cache).unbind(1)
-        self.arguments |= {"k_cache": k_cache, "v_cache": v_cache}
-        self.outputs[2:] = [k_cache, v_cache]
+        self.arguments |= {"k_cache": k_cache, "v_cache": v_cache[..., : self.v_head_dim]}
+        self.outputs[2:] = [k_cache, self.arguments["v_cache"]]
 
     def refresh(self):
         super().refresh()
@@ -217,38 +230,43 @@ class FusedCall(RotaryCall):
                 tensor.uniform_(0.003, 0.3)
             elif name == "slots":
                 capacity = self.arguments["k_cache"].shape[:2].numel()
-                tensor.copy_(torch.randperm(capacity)[: self.tokens])
+                tensor.copy_(torch.randperm(capacity)[: len(tensor)])
                 tensor[2::7], tensor[3::7] = -1, capacity
                 tensor[4::7] = 2**32 + 1 if tensor.dtype is torch.int64 else 2**31 - 1
 
     def compare_heads(self, out, inputs, weight):
-        if not self.qk_norm:
-            return super().compare_heads(out, inputs, weight)
         x, *angles = inputs
+        scale = self.arguments["q_scale"] if out.element_size() == 1 else None
+        if not self.qk_norm:
+            exact = oracle.rotate(*inputs, **self.rotation)
+            return assert_same_bits(out, exact if scale is None else oracle.quantize(exact, scale))
         normed = oracle.rms_norm(x, self.options.get("eps", 1e-6), weight, self.options.get("weight_offset", 0.0))
-        return assert_within_ulps(out, oracle.rotate(normed, *angles, **self.rotation), self.ulps, 1e-5)
+        return self.compare_normed(out, oracle.rotate(normed, *angles, **self.rotation), scale)
 
-    @property
-    def ulps(self):
-        return 8 if self.dtype is torch.float32 else 1
+    def compare_normed(self, out, exact, scale):
+        if scale is None:
+            return assert_within_ulps(out, exact, 8 if self.dtype is torch.float32 else 1, 1e-5)
+        largest = torch.finfo(out.dtype).max
+        return assert_within_ulps(
+            out, (exact / oracle.by_head(scale, exact.shape[1])).clamp(-largest, largest), 1, 1e-5
+        )
 
     def compare(self, before):
         super().compare(before)
         if self.cache_dtype:
             self.compare_cache("k", before, self.by_head(self.arguments["k_out"]))
-            self.compare_cache("v", before, self.by_head(before["v"]))
+            self.compare_cache("v", before, before["v"].reshape(self.tokens, self.k_heads, self.v_head_dim))
 
     def compare_cache(self, name, before, rows):
-        cache, slots = self.arguments[f"{name}_cache"], before["slots"].long()
+        cache, slots = self.arguments[f"{name}_cache"].view(self.cache_dtype), before["slots"].long()
         kept = (slots >= 0) & (slots < cache.shape[:2].numel())
-        where, rows = (slots[kept] // cache.shape[1], slots[kept] % cache.shape[1]), rows[kept]
-        stored, scale = bits(cache)[where].view(cache.dtype), before.get(f"{name}_scale")
+        where, rows = (slots[kept] // cache.shape[1], slots[kept] % cache.shape[1]), rows[: len(slots)][kept]
+        stored = bits(cache)[where].view(cache.dtype)
+        scale = before[f"{name}_scale"] if cache.element_size() == 1 else None
         if name == "v" and self.options.get("v_norm"):
-            exact = oracle.rms_norm(rows, self.options.get("eps", 1e-6))
-            exact = exact if scale is None else (exact / scale).clamp(-448, 448)
-            assert_within_ulps(stored, exact, self.ulps if scale is None else 1, 1e-5)
+            self.compare_normed(stored, oracle.rms_norm(rows, self.options.get("eps", 1e-6)), scale)
         else:
-            assert_same_bits(stored, rows if scale is None else oracle.quantize(rows, scale))
+            assert_same_bits(stored, rows if scale is None else oracle.quantize(rows, scale, cache.dtype))
         expected = bits(before[f"{name}_cache"]).clone()
         expected[where] = bits(stored)
         assert torch.equal(bits(cache), expected), "the cache changed outside the slots"

@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from rope_kernels import compiler, devices
+from rope_kernels.runtime import compiler, devices
 
 
 def captured(function):
@@ -22,7 +22,7 @@ def allocates_nothing(call):
 
 
 def compiles_nothing(call):
-    with mock.patch.object(compiler, "launcher", side_effect=AssertionError("execute compiled")):
+    with mock.patch.object(compiler, "artifact", side_effect=AssertionError("execute compiled")):
         call.check()
 
 

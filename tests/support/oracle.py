@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from rope_kernels.reference.rotation import fma
+from rope_kernels.ops.rope.reference import fma
 
 
 def pair_sources(pairs, section=None, interleaved=False, layout=None):
@@ -56,8 +56,14 @@ def rms_norm(x, eps, weight=None, weight_offset=0.0):
     return normed if weight is None else normed * (weight.double() + weight_offset)
 
 
-def quantize(x, scale):
-    return (x.float() / scale.reshape(1)).clamp(-448, 448).to(torch.float8_e4m3fn)
+def by_head(scale, heads):
+    """[heads, 1], from a scale for each equal run of heads."""
+    return scale.flatten()[torch.arange(heads) * scale.numel() // heads, None]
+
+
+def quantize(x, scale, dtype=torch.float8_e4m3fn):
+    largest = {torch.float8_e4m3fn: 448, torch.float8_e5m2: 57344}[dtype]
+    return (x.float() / by_head(scale, x.shape[1])).clamp(-largest, largest).to(dtype)
 
 
 def _gelu_tanh(x):

@@ -3,22 +3,20 @@
 from contextlib import contextmanager
 from unittest import mock
 
-from rope_kernels import plan
-from rope_kernels.arguments import Grid
-from rope_kernels.schedule import Schedule
-from rope_kernels.tiling import ceil_div, tiles
+from rope_kernels.runtime import schedule
 
 THREADS = 96  # never chosen, since it is no power of two
 
 
 @contextmanager
 def forced(tiling):
-    """The block must make one new plan, by calling a newly prepared op."""
+    """For the ops that the block prepares. A spec that lacks the tiling gets its last."""
 
-    def schedule(spec, tokens, sm_count):
-        blocks = ceil_div(tokens * tiles(spec, tiling).threads_per_token, THREADS)
-        return Schedule(tiling, Grid(THREADS, blocks, blocks, tokens))
+    def choose(spec, tokens, sm_count):
+        return schedule.Schedule(
+            tiling if tiling in spec.tilings() else spec.tilings()[-1], THREADS, schedule.MAX_BLOCKS
+        )
 
-    with mock.patch.object(plan, "schedule", side_effect=schedule) as choose:
+    with mock.patch.object(schedule, "schedule", side_effect=choose) as chosen:
         yield
-    choose.assert_called_once()
+    chosen.assert_called()

@@ -32,6 +32,7 @@ def geometries(draw, kinds=("rope", "vision", "tail", "fused", "activation")):
     heads, pairs = draw(st.integers(1, 9)), unit * draw(st.integers(1, 9))
     before, after = (unit * draw(st.integers(0, 5)) for _ in range(2))
     if kind == "vision":
+        common |= {} if "frequencies" in common else {"cos_sin_dtype": draw(st.none() | DTYPES)}
         return vision(heads, 4 * pairs, layout=draw(st.sampled_from(["moonvit", "qwen_vl"])), **common)
     if kind == "tail":
         return tail(heads, before + 2 * pairs, rotary_dim=2 * pairs, **common)
@@ -47,7 +48,12 @@ def geometries(draw, kinds=("rope", "vision", "tail", "fused", "activation")):
     shape = (heads, draw(st.integers(0, 5)), before + 2 * pairs + after)
     if kind == "rope":
         return rope(*shape, **common)
-    cache_dtype = draw(st.sampled_from([dtype, None, torch.float8_e4m3fn])) if shape[1] else None
+    cache_dtype = draw(st.sampled_from([dtype, None, torch.float8_e4m3fn, torch.float8_e5m2])) if shape[1] else None
+    if draw(st.booleans()):
+        common |= {name: draw(st.booleans()) for name in ("short_slots", "per_head_scales")}
+        common |= {"weight_dtype": draw(DTYPES), "q_dtype": draw(st.sampled_from([None, torch.float8_e4m3fn]))}
+        common |= {"v_head_dim": unit * draw(st.integers(1, shape[2] // unit))} if cache_dtype else {}
+        common |= draw(st.sampled_from([{}, {}, {"rotary_dim": 0}]))
     return fused(
         *shape,
         qk_norm=draw(st.booleans()),

@@ -1,0 +1,42 @@
+"""The errors of a call that makes sense, but that the kernels cannot run."""
+
+from math import gcd
+
+
+class NotServedError(Exception):
+    """The kernels do not serve this dtype, layout, alignment or device. Nothing was written.
+
+    It is always also a `TypeError`, `ValueError` or `RuntimeError`. The one-call functions use plain PyTorch on this
+    error and on no other, and an engine can use its own code.
+
+    Examples:
+        >>> op = rk.ActivationForward("gelu_new", width=8).prepare("cpu")
+        >>> try:
+        ...     op.execute(torch.zeros(2, 8), out=torch.zeros(2, 8))
+        ... except rk.NotServedError as error:
+        ...     print(error)
+        x must have dtype torch.bfloat16, got torch.float32
+    """
+
+
+class DTypeError(NotServedError, TypeError):
+    pass
+
+
+class LayoutError(NotServedError, ValueError):
+    pass
+
+
+class DeviceError(NotServedError, RuntimeError):
+    pass
+
+
+class AlignmentError(LayoutError):
+    """A lower `alignment=` would accept this tensor."""
+
+    @classmethod
+    def of(cls, what: str, needed: int, value: int) -> "AlignmentError":
+        return cls(
+            f"{what} must be a multiple of {needed} bytes, got {value}: "
+            f"align the tensor, or construct the op with alignment={gcd(needed, value)}"
+        )

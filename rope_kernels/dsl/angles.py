@@ -1,0 +1,115 @@
+"""Finds and loads the cosines and sines of one thread's pairs."""
+
+from functools import reduce
+from operator import or_
+from typing import Any, NamedTuple
+
+from cutlass import Float32, Int64, Uint32
+
+from rope_kernels.dsl.fragments import Fragment, floats, fragment
+from rope_kernels.dsl.indices import guess_index, index_address, read_index, within
+from rope_kernels.dsl.kernel import Thread
+from rope_kernels.dsl.memory import load, offset, prefetch
+from rope_kernels.dsl.pdl import Handshake
+from rope_kernels.dsl.rotation import Turn
+from rope_kernels.dsl.select import Condition, both, pick, when
+from rope_kernels.spec import Angles, Index
+from rope_kernels.tiling import HeadTiles
+
+CellAngles = list[Turn]
+
+
+class Source(NamedTuple):
+    """Where a run's cosines and its sines are, or its complex numbers, with the registers for each."""
+
+    parts: list[tuple[Index, Fragment]]
+    exists: Condition
+
+
+class AngleReader:
+    """Construct it before the PDL wait, and call `read` after the wait and the thread's other loads.
+
+    Reading a position and then its table row is two trips to L2, which is most of a decode launch. With a guess of
+    the position from before the wait, both trips start together, and only a wrong guess makes a second one.
+
+    Attributes:
+        addresses: Those that can be computed before the wait.
+    """
+
+    def __init__(
+        self, angles: Angles, tiles: HeadTiles, arguments: Any, thread: Thread, cells: list[Index], guess: bool
+    ) -> None:
+        self.angles, self.tiles, self.arguments, self.token, self.cells = angles, tiles, arguments, thread.token, cells
+        self.pairs = tiles.cell_size // 2
+        if not tiles.rotating_cells:
+            self.addresses: list[Index] = []
+            return
+        self.runs = angles.runs(self.pairs)
+        parts, self.width = (1, 2) if angles.storage == "complex" else (2, 1)
+        self.fragments = [
+            [[fragment(angles.dtype, self.width * len(run)) for _ in range(parts)] for run in self.runs] for _ in cells
+        ]
+        self.guess = [guess_index(arguments.positions, self.token, axis) for axis in range(angles.axes) if guess]
+        if angles.axes and not guess:
+            positions = arguments.positions
+            self.addresses = [index_address(positions, self.token), positions.itemsize, *arguments.table]
+            return
+        known = [(address, exists) for parts, exists in self._sources(self.guess) for address, _ in parts]
+        self.addresses = [address for address, _ in known]
+        for address, exists in known:
+            prefetch(address, both(thread.prefetches, exists))
+
+    def read(self, handshake: Handshake) -> tuple[Condition, list[CellAngles]]:
+        """Whether the token turns at all, and the angle of each pair of each cell."""
+        if not self.tiles.rotating_cells:
+            handshake.release()
+            return False, [[] for _ in self.cells]
+        positions = [read_index(self.arguments.positions, self.token, axis) for axis in range(self.angles.axes)]
+        if self.guess:
+            self._load(self.guess)
+            handshake.release()
+            wrong = [guess != position for guess, position in zip(self.guess, positions, strict=True)]
+            when(reduce(or_, wrong), lambda: self._load(positions))
+        else:
+            if positions:
+                handshake.release()
+            self._load(positions)
+            handshake.release()
+        turns = both(*(position >= 0 for position in positions))
+        return turns, [self._unpack(runs) for runs in self.fragments]
+
+    def _load(self, positions: list[Int64]) -> None:
+        access = max(self.tiles.access, self.angles.dtype.itemsize)
+        for parts, exists in self._sources(positions):
+            if positions:
+                parts[0][1].fill(float("nan"))  # the cosines of a row past the table, which spoil both of a pair
+            for address, registers in parts:
+                load(address, registers, access, exists)
+
+    def _sources(self, positions: list[Int64]) -> list[Source]:
+        angles, table, itemsize = self.angles, self.arguments.table, self.angles.dtype.itemsize
+        inside = [within(position, table.rows) for position in positions]
+        sources = []
+        for cell, runs in zip(self.cells, self.fragments, strict=True):
+            for run, registers in zip(self.runs, runs, strict=True):
+                axis, column = angles.route(cell * self.pairs + run.start)
+                row, exists = self.token, self.tiles.rotates(cell)
+                if positions:
+                    row = Uint32(pick(axis, positions))
+                    exists = both(exists, pick(axis, inside))
+                tables = [table, self.arguments.sin] if angles.storage == "split" else [table]
+                addresses = [
+                    offset(each.address, (row, each.row_stride), (column, self.width * itemsize)) for each in tables
+                ]
+                if angles.storage == "halves":
+                    addresses.append(addresses[0] + angles.columns(self.tiles.rotation.pairs) * itemsize)
+                sources.append(Source(list(zip(addresses, registers, strict=True)), exists))
+        return sources
+
+    def _unpack(self, runs: list[list[Fragment]]) -> CellAngles:
+        by_pair: dict[int, tuple[Float32, Float32]] = {}
+        for run, parts in zip(self.runs, runs, strict=True):
+            values = [floats(part) for part in parts]
+            cos, sin = (values[0][::2], values[0][1::2]) if self.angles.storage == "complex" else values
+            by_pair.update(zip(run, zip(cos, sin, strict=True), strict=True))
+        return [Turn(*by_pair[pair], *by_pair[pair]) for pair in range(self.pairs)]

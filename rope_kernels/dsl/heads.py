@@ -1,0 +1,52 @@
+"""One thread's cell of one head, held in registers."""
+
+from cutlass import cute
+
+from rope_kernels.arguments import Heads
+from rope_kernels.dsl.fragments import Fragment, fragment
+from rope_kernels.dsl.memory import load, offset, prefetch, store
+from rope_kernels.dsl.select import Condition, both
+from rope_kernels.spec import DType, Index
+from rope_kernels.tiling import HeadTiles
+
+
+def head_address(heads: Heads, token: Index, head: Index) -> Index:
+    return offset(heads.address, (token, heads.token_stride), (head, heads.head_stride))
+
+
+class Cell:
+    """The registers of one cell, and where its chunks lie. Each method takes the byte address of a head.
+
+    Args:
+        width: The channels of this head, if it may be narrower than the others.
+    """
+
+    def __init__(
+        self, tiles: HeadTiles, index: Index, dtype: DType, exists: Condition = True, width: Index | None = None
+    ) -> None:
+        self.index, self.width = index, width
+        self.values = fragment(dtype, tiles.cell_size)
+        self.itemsize = dtype.itemsize
+        self.access = min(tiles.vector * dtype.itemsize, max(tiles.access, dtype.itemsize))
+        self.chunks: list[tuple[Fragment, Index, Condition]] = [
+            (
+                cute.local_tile(self.values, (tiles.vector,), (part,)),
+                channel,
+                both(exists, chunk_exists, width is None or channel < width),
+            )
+            for part, (channel, chunk_exists) in enumerate(tiles.chunks(index))
+        ]
+
+    def prefetch(self, head: Index, condition: Condition) -> None:
+        for _, channel, exists in self.chunks:
+            prefetch(offset(head, (channel, self.itemsize)), both(exists, condition))
+
+    def load(self, head: Index) -> None:
+        """A chunk that does not exist reads as zeros, which add nothing to a norm."""
+        self.values.fill(0.0)
+        for registers, channel, exists in self.chunks:
+            load(offset(head, (channel, self.itemsize)), registers, self.access, exists)
+
+    def store(self, head: Index, condition: Condition = True) -> None:
+        for registers, channel, exists in self.chunks:
+            store(offset(head, (channel, self.itemsize)), registers, self.access, both(exists, condition))

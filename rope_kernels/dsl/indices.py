@@ -1,0 +1,44 @@
+"""Positions and slots: int32 or int64 at run time, and checked against their bound in 64 bits."""
+
+from cutlass import Int32, Int64, Uint32, Uint64, cute
+
+from rope_kernels.arguments import CountedIndices, Indices
+from rope_kernels.dsl.memory import load, offset, pointer
+from rope_kernels.dsl.select import Condition, where
+from rope_kernels.spec import Index
+
+
+def index_address(indices: Indices, token: Index, axis: int = 0) -> Index:
+    return offset(indices.address, (token, indices.token_stride), (axis, indices.axis_stride))
+
+
+def read_index(indices: Indices, token: Index, axis: int = 0) -> Int64:
+    address = index_address(indices, token, axis)
+    # The last word is the high half of an int64, and the only word of an int32: two loads, and no branch.
+    first, last = (cute.arch.load(pointer(word, Int32, 4), Int32) for word in (address, address + indices.itemsize - 4))
+    return _joined(first, last, indices.itemsize)
+
+
+def read_counted_index(indices: CountedIndices, token: Index) -> Int64:
+    """Likewise, with -1 for a token past the last index."""
+    address, words = offset(indices.address, (token, indices.token_stride)), cute.make_rmem_tensor(2, Int32)
+    words.fill(-1)
+    for place, word in enumerate((address, address + indices.itemsize - 4)):
+        load(word, cute.local_tile(words, (1,), (place,)), 4, Uint64(token) < indices.length)
+    return _joined(words[0], words[1], indices.itemsize)
+
+
+def guess_index(indices: Indices, token: Index, axis: int) -> Int64:
+    """The low word of an index that may be stale. The read bypasses L1, so that it leaves no stale line there."""
+    word = pointer(index_address(indices, token, axis), Int32, 4)
+    return Int64(Uint32(cute.arch.load(word, Int32, sem="relaxed", scope="gpu")))
+
+
+def within(index: Int64, bound: Index) -> Condition:
+    """Whether 0 <= index < bound. A negative index is huge when unsigned."""
+    return Uint64(index) < bound
+
+
+def _joined(first: Int32, last: Int32, itemsize: Index) -> Int64:
+    high = where(Int32(itemsize) == 8, last, first >> 31)
+    return (Int64(high) << 32) | Int64(Uint32(first))

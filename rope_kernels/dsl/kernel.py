@@ -1,0 +1,70 @@
+"""What every kernel shares: its parameters, and each thread's place in the work."""
+
+from collections import namedtuple
+from itertools import islice
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Int32, Uint32, Uint64, cute
+from packaging.version import Version
+
+from rope_kernels.arguments import Parameters
+from rope_kernels.dsl.pdl import Handshake
+from rope_kernels.dsl.select import Condition
+from rope_kernels.spec import Index, Tiling
+from rope_kernels.tiling import MAX_THREADS, locate
+
+
+class Thread(NamedTuple):
+    token: Index
+    tile: Index
+    prefetches: Condition
+
+
+class Kernel:
+    """A subclass has a `name` for profilers, and writes `work`, the body of one thread.
+
+    `work` gets a record for each tensor that its op declares, under that tensor's role. One that is unused is None.
+    """
+
+    name: Any
+
+    def __init__(self, spec: Any, tiling: Tiling, parameters: Parameters, pdl: bool) -> None:
+        self.spec, self.tiling, self.parameters = spec, tiling, parameters
+        self.tiles = spec.tiles(tiling)
+        self.handshake = Handshake(pdl, tiling.late_release)
+        # Only the last tiling can have 2^32 threads. Offsets are 64-bit in all of them.
+        self.index_type = Uint32 if tiling.capacity else Uint64
+
+    @cute.jit
+    def __call__(self, words: Any) -> None:
+        """The DSL compiles a kernel through its caller. This one never runs, since the driver launches the code."""
+        self.kernel(self.index_type(words[0]), Int32(words[1]), words[2:]).launch(
+            grid=(Int32(words[0]), 1, 1), block=(Int32(words[1]), 1, 1), max_number_threads=(MAX_THREADS, 1, 1)
+        )
+
+    @cute.kernel
+    def kernel(self, tokens: Index, prefetching: Index, words: Any) -> None:
+        _keep(prefetching, *words)
+        block, thread, threads = cute.arch.block_idx()[0], cute.arch.thread_idx()[0], cute.arch.block_dim()[0]
+        place = [self.index_type(Uint32(value)) for value in (block, thread, threads)]
+        token, tile = locate(place[0], place[1], place[2], self.tiles.threads_per_token)
+        if token < tokens:
+            # A tiling that guesses is short of time before the wait, and a prefetch costs it more than it saves.
+            prefetches = False if self.tiling.guess else block < prefetching
+            self.work(self._arguments(words), Thread(token, Uint32(tile), prefetches))
+
+    def work(self, arguments: Any, thread: Thread) -> None:
+        raise NotImplementedError
+
+    def _arguments(self, words: Any) -> Any:
+        remaining = iter(words)
+        records = {role: record(*islice(remaining, len(record._fields))) for role, record in self.parameters}
+        records |= dict.fromkeys(sorted(self.spec.unused()))
+        return namedtuple("Arguments", records)(**records)
+
+
+def _keep(*parameters: Index) -> None:
+    """From 4.9 the DSL drops a parameter that nothing reads, which would move the others. This is no instruction."""
+    for parameter in parameters if Version(cutlass.__version__).release >= (4, 9) else ():
+        cute.arch.inline_ptx("// {$r0}", read_only_args=[parameter])

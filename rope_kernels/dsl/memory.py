@@ -1,0 +1,42 @@
+"""Vector loads and stores between global memory, by byte address, and fragments."""
+
+from typing import Any
+
+from cutlass import AddressSpace, Int8, Int16, Int32, Int64, Uint64, cute
+
+from rope_kernels.dsl.fragments import Fragment
+from rope_kernels.dsl.select import Condition, when
+from rope_kernels.spec import Index
+
+
+def offset(address: Index, *terms: tuple[Index, Index]) -> Index:
+    """`address` plus each (index, stride in bytes) product, widened to 64 bits before multiplying."""
+    for index, stride in terms:
+        address = address + Uint64(index) * stride
+    return address
+
+
+def pointer(address: Index, element_type: Any, alignment: int) -> Any:
+    return cute.make_ptr(element_type, Int64(address), AddressSpace.gmem, assumed_align=alignment)
+
+
+def load(address: Index, target: Fragment, access: int, condition: Condition = True) -> None:
+    """Fill `target` where `condition` holds, in accesses of up to `access` bytes."""
+    when(condition, lambda: cute.autovec_copy(*_as_words(address, target, access)))
+
+
+def store(address: Index, source: Fragment, access: int, condition: Condition = True) -> None:
+    when(condition, lambda: cute.autovec_copy(*reversed(_as_words(address, source, access))))
+
+
+def prefetch(address: Index, condition: Condition) -> None:
+    """Start a line on its way to L2. Every write goes through L2, so this is safe before the PDL wait."""
+    when(condition, lambda: cute.arch.inline_ptx("prefetch.global.L2 [{$r0}];", read_only_args=[address]))
+
+
+def _as_words(address: Index, registers: Fragment, access: int) -> tuple[Any, Fragment]:
+    """Both sides of a copy, as the same integer words, which the compiler moves without repacking them."""
+    alignment = min(access, cute.size(registers) * registers.element_type.width // 8)
+    word = {1: Int8, 2: Int16}.get(alignment, Int32)
+    words = cute.recast_tensor(registers, word)
+    return cute.make_tensor(pointer(address, word, alignment), words.layout), words

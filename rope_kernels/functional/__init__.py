@@ -1,1 +1,0 @@
-"""One-call functions, which infer the geometry and keep their prepared ops."""

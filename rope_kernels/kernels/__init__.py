@@ -1,1 +1,0 @@
-"""CuTe DSL kernels. They know nothing of torch, and only `rope_kernels.compiler` imports them."""

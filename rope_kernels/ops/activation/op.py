@@ -1,0 +1,134 @@
+"""The activation op's options and tensors."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from rope_kernels.checks.options import flag, integer, one_of
+from rope_kernels.checks.tensors import Form, Rows
+from rope_kernels.dtypes import STORAGE_TYPES
+from rope_kernels.ops.activation import reference
+from rope_kernels.ops.activation.formulas import ACTIVATIONS
+from rope_kernels.ops.activation.language import Formula
+from rope_kernels.ops.activation.spec import ActivationSpec
+from rope_kernels.runtime.devices import Stream
+from rope_kernels.runtime.forward import Forward
+
+MAX_WIDTH = 2**30
+
+
+class ActivationForward(Forward):
+    """Applies an activation to each row, in FP32.
+
+    g is the first half of a row and u the second, σ is the logistic function, and h is min(g, limit).
+
+    | Name | Parameters | Value |
+    |---|---|---|
+    | `silu_and_mul` | | gσ(g)·u |
+    | `mul_and_silu` | | g·uσ(u) |
+    | `gelu_and_mul` | | ½g(1 + erf(g/√2))·u |
+    | `gelu_tanh_and_mul` | | `gelu_new`(g)·u |
+    | `fatrelu_and_mul` | `threshold=0.0` | (g if g > threshold else 0)·u |
+    | `silu_and_mul_with_clamp` | `limit`, `alpha=1.0`, `beta=0.0` | hσ(alpha·h)·(clamp(u, ±limit) + beta) |
+    | `swigluoai_and_mul` | `alpha=1.702`, `limit=7.0` | The same with beta = 1, but g and u alternate, g first |
+    | `swiglustep_and_mul` | `limit=7.0` | min(gσ(g), limit)·clamp(u, ±limit) |
+    | `situ_and_mul` | `beta=1.0`, `linear_beta=None` | beta·tanh(g/beta)·σ(g)·(u, capped likewise by linear_beta) |
+    | `gelu_new`, `gelu_fast` | | ½x(1 + tanh(√(2/π)(x + 0.044715x³))) |
+    | `gelu_quick` | | xσ(1.702x) |
+    | `relu_squared` | | max(x, 0)² |
+
+    Args:
+        name: One of the above, or a function that `activation` made of your own formula.
+        width: Outputs in a row. A gated activation reads twice as many inputs.
+        round_activation: Round the activated gate to `dtype` before the multiply, as eager PyTorch does. It changes
+            nothing in a plain activation.
+        dtype: See `Forward`.
+        alignment: See `Forward`.
+        pdl: See `Forward`.
+        **parameters: The activation's own, which are compiled in.
+
+    Raises:
+        TypeError: A parameter is missing, or belongs to another activation.
+        ValueError: The name is unknown, or a value is out of range.
+
+    Examples:
+        >>> silu = rk.ActivationForward("silu_and_mul", width=14336).prepare("cpu")
+        >>> x = torch.randn(4, 2 * 14336, dtype=torch.bfloat16)
+        >>> silu.execute(x, out=torch.empty(4, 14336, dtype=torch.bfloat16))
+    """
+
+    _custom: Formula | None = None  # a user's own
+
+    def __init__(
+        self,
+        name: str | Callable[..., Any] | Formula,
+        *,
+        width: int,
+        round_activation: bool = False,
+        dtype: torch.dtype = torch.bfloat16,
+        alignment: int = 16,
+        pdl: bool = True,
+        **parameters: float | None,
+    ) -> None:
+        super().__init__(dtype=dtype, alignment=alignment, pdl=pdl)
+        if isinstance(name, Formula) or hasattr(name, "definition"):
+            if isinstance(name, Formula) and parameters:
+                raise TypeError(f"{name.name} has its parameters already, got {', '.join(parameters)}")
+            self._custom = name if isinstance(name, Formula) else name.definition.formula(parameters)
+        else:
+            self._name = str(one_of("name", name, ACTIVATIONS))
+            self._parameters = tuple(ACTIVATIONS[self._name].parameters(parameters).items())
+        formula = self._formula()
+        self._width = integer("width", width, maximum=MAX_WIDTH)
+        self._round_activation = flag("round_activation", round_activation) and formula.gating != "plain"
+        if self._round_activation and len(formula.results) == 1:
+            raise ValueError(f"round_activation needs {formula.name} to return its gate and its multiplier apart")
+
+    def execute(
+        self, x: torch.Tensor, up: torch.Tensor | None = None, *, out: torch.Tensor, stream: Stream = None
+    ) -> None:
+        """Check the arguments and launch one kernel. Errors are those of `RoPEForward.execute`.
+
+        Args:
+            x: `[..., 2 * width]` if gated, else `[..., width]`, with one stride between all its rows.
+            up: If gated, u as a tensor of its own. Then `x` is g alone, and both are `[..., width]`.
+            out: `[..., width]`, likewise. It shares no element with an input, or is exactly one of its width.
+            stream: A `torch.Stream`, a `CUstream` or a handle. By default torch's current stream.
+        """
+        self._execute({"x": x, "up": up, "out": out}, stream)
+
+    def _formula(self) -> Formula:
+        return self._custom or ACTIVATIONS[self._name].formula(dict(self._parameters))
+
+    def _options(self) -> dict[str, Any]:
+        own = {"width": self._width, "round_activation": self._round_activation}
+        return {"name": self._custom, **own} if self._custom else {"name": self._name, **own, **dict(self._parameters)}
+
+    def _modes(self) -> tuple[bool, ...]:
+        """Whether the call has `up`."""
+        return (False,) if self._formula().gating == "plain" else (False, True)
+
+    def _mode(self, given: Mapping[str, Any]) -> bool:
+        return "up" in given
+
+    def _tensors(self, mode: bool) -> Mapping[str, Form]:
+        spec = self._spec(self._alignment, mode)
+        row = Rows(self._dtype, self._width, vector=spec.widest_vector)
+        packed = Rows(self._dtype, 2 * self._width, vector=row.vector * (2 if spec.gating == "alternating" else 1))
+        return {
+            "x": row if spec.gating in ("plain", "separate") else packed,
+            "out": row.output("x", "up"),
+            "up": row.only_if(spec.gating == "separate", "the activation is not gated"),
+        }
+
+    def _spec(self, access: int, mode: bool) -> ActivationSpec:
+        formula = self._formula()
+        separate = mode and formula.gating != "plain"
+        dtype = STORAGE_TYPES[self._dtype]
+        return ActivationSpec(
+            dtype, access, formula, "separate" if separate else formula.gating, self._width, self._round_activation
+        )
+
+    def _reference(self, tensors: Any) -> None:
+        reference.run(self._spec(self._alignment, False), tensors)

@@ -1,0 +1,60 @@
+"""The activations in plain PyTorch."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rope_kernels.ops.activation.spec import ActivationSpec
+from rope_kernels.ops.rope.reference import widen
+
+
+class TorchMath:
+    """The primitives of a formula, on tensors like `values`."""
+
+    abs, sqrt, log, tanh = torch.abs, torch.sqrt, torch.log, torch.tanh
+    minimum, maximum, where = torch.minimum, torch.maximum, torch.where
+
+    def __init__(self, values: Tensor) -> None:
+        self._values = values
+
+    def constant(self, number: float) -> Tensor:
+        return self._values.new_full((), number)
+
+    def fma(self, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+        return a * b + c
+
+    def exp2(self, x: Tensor) -> Tensor:
+        return _flush(torch.exp2(x))
+
+    def exp(self, x: Tensor) -> Tensor:
+        return _flush(torch.exp(x))
+
+    def reciprocal(self, x: Tensor) -> Tensor:
+        return _flush(torch.reciprocal(_flush(x)))
+
+    def sigmoid(self, x: Tensor, slope: float) -> Tensor:
+        return _flush(torch.sigmoid(slope * x))
+
+    def normal_cdf(self, x: Tensor) -> Tensor:
+        return _flush(torch.erfc(x * -math.sqrt(0.5)) * 0.5)
+
+
+def run(spec: ActivationSpec, tensors: Any) -> None:
+    x = widen(tensors.x)
+    if tensors.up is not None:
+        inputs = [x, widen(tensors.up)]
+    elif spec.gating == "alternating":
+        inputs = [x[..., ::2], x[..., 1::2]]
+    else:
+        inputs = list(x.chunk(1 if spec.gating == "plain" else 2, dim=-1))
+    result, *multiplier = spec.formula.evaluate(TorchMath(x), *inputs)
+    if multiplier:
+        result = (widen(result.to(tensors.x.dtype)) if spec.round_activation else result) * multiplier[0]
+    tensors.out.copy_(result)
+
+
+def _flush(x: Tensor) -> Tensor:
+    """The GPU's fast functions have no subnormal results. Doing likewise makes both backends agree on inf * 0."""
+    return x * (x.abs() >= torch.finfo(x.dtype).tiny)

@@ -1,0 +1,1 @@
+"""RoPE on batches of sequences, with the arguments that transformers has."""

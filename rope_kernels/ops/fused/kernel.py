@@ -1,0 +1,80 @@
+"""RMSNorm, rotation and the paged cache write in one pass over Q, K and V."""
+
+from typing import Any
+
+from cutlass import Float32, Uint32, const_expr, cute
+
+from rope_kernels.dsl.angles import AngleReader
+from rope_kernels.dsl.fragments import round_into
+from rope_kernels.dsl.heads import Cell, head_address
+from rope_kernels.dsl.kernel import Kernel, Thread
+from rope_kernels.dsl.memory import offset
+from rope_kernels.dsl.norm import normalize
+from rope_kernels.dsl.rotation import rotate
+from rope_kernels.dsl.select import Condition, both, pick, where
+from rope_kernels.ops.fused.outputs import CacheRow, HeadScales, store_as
+from rope_kernels.spec import Index
+
+
+class FusedKernel(Kernel):
+    name = "fused"
+
+    @cute.jit
+    def work(self, arguments: Any, thread: Thread) -> None:
+        spec, tiles = self.spec, self.tiles
+
+        # Find the work: a few cells, in each of a few heads of Q, K or V.
+        tensor, heads, indices = tiles.locate(thread.tile)
+        is_qk = True if spec.cache_dtype is None else tensor != 2
+        source = pick(tensor, [arguments.q, arguments.k, arguments.v])
+        target = pick(tensor, [arguments.q_out, arguments.k_out])
+        weight = pick(tensor, [arguments.q_weight, arguments.k_weight])
+        width, inverse_width = self._width(is_qk)
+        cells = [[Cell(tiles, index, spec.dtype, exists, width) for index in indices] for _, exists in heads]
+        weights = [Cell(tiles, index, spec.weight_dtype) for index in indices if spec.norm.weighted]
+
+        # Set up while the previous kernel still runs.
+        sources = [head_address(source, thread.token, head) for head, _ in heads]
+        targets = [head_address(target, thread.token, head) for head, _ in heads]
+        inputs = [(cell, address) for head_cells, address in zip(cells, sources, strict=True) for cell in head_cells]
+        for cell, address in inputs:
+            cell.prefetch(address, thread.prefetches)
+        reader = AngleReader(spec.angles, tiles, arguments, thread, indices, self.tiling.guess)
+        row, scales = CacheRow(spec, arguments, tensor), HeadScales(spec, arguments, tensor, heads)
+        self.handshake.wait(*sources, *targets, *weight, *reader.addresses, *row.addresses)
+
+        # Load, with every request on its way before the first is used.
+        for cell, address in inputs + [(cell, weight.address) for cell in weights]:
+            cell.load(address)
+        row.read_slot(thread.token)
+        scales.load()
+        is_live, angles = reader.read(self.handshake)
+        is_cached, row_start, head_stride = row.locate()
+
+        normed = where(is_qk, spec.norm.of_qk, spec.norm.of_v)
+        has_target = both(tensor == 1 if spec.quantizes_q else is_qk, target.address != 0)
+        for (head, exists), head_cells, address, scale in zip(heads, cells, targets, scales.values(), strict=True):
+            values = normalize(spec.norm, tiles.lanes, inverse_width, head_cells, weights, is_qk)
+            for cell, cell_values, cell_angles in zip(head_cells, values, angles, strict=True):
+                # Rotate, and round once.
+                turns = both(is_qk, is_live, tiles.rotates(cell.index))
+                if both(normed, turns ^ True):
+                    round_into(cell.values, cell_values)
+                if turns:
+                    round_into(cell.values, rotate(spec.rotation, cell_values, cell_angles))
+
+                # Store what has changed or moved, and then the cache's copy.
+                cell.store(address, has_target & (normed | turns | (source.address != target.address)))
+                if const_expr(spec.quantizes_q):
+                    if both(tensor == 0, exists):
+                        store_as(spec.q_dtype, tiles, cell, address, scale)
+                if const_expr(spec.cache_dtype is not None):
+                    if both(is_cached, exists):
+                        store_as(spec.cache_dtype, tiles, cell, offset(row_start, (head, head_stride)), scale)
+
+    def _width(self, is_qk: Condition) -> tuple[Index | None, Float32]:
+        """The width of this thread's heads if they may be narrower than Q's, and one over it."""
+        qk, v = self.spec.rotation.head_dim, self.spec.v_head_dim
+        if qk == v:
+            return None, Float32(1 / qk)
+        return where(is_qk, Uint32(qk), Uint32(v)), where(is_qk, Float32(1 / qk), Float32(1 / v))

@@ -1,0 +1,280 @@
+"""The fused op's options and tensors."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from typing_extensions import Self
+
+from rope_kernels.checks.options import finite, flag, integer, one_of
+from rope_kernels.checks.tensors import CountedIndices, Form, Indices, Pages, Scale, Scales, Weight
+from rope_kernels.configs import ConfigSource, fused_options
+from rope_kernels.dtypes import FLOAT_DTYPES, FP8_DTYPES, STORAGE_TYPES
+from rope_kernels.ops.fused import reference
+from rope_kernels.ops.fused.spec import FusedSpec
+from rope_kernels.ops.rope.text import TextRotaryForward
+from rope_kernels.runtime.devices import Stream
+from rope_kernels.spec import FmaOrder, Norm
+from rope_kernels.tables.frequencies import Frequencies
+
+# A thread keeps its share of a normalized head in registers.
+MAX_NORMED_HEAD_DIM = 1024
+
+
+class FusedRoPEForward(TextRotaryForward):
+    """Normalizes each Q and K head, rotates it, and writes K and V to a paged cache, reading each input once.
+
+    The norm is `x * rsqrt(mean(x²) + eps) * (weight + weight_offset)`. It and the rotation are FP32, with one
+    rounding at the end. The options that are not described here are those of `RoPEForward`.
+
+    Args:
+        rotary_dim: As in `RoPEForward`, or 0 for a layer without RoPE, which ignores its positions and table.
+        qk_norm: Apply RMSNorm to Q and K. Without it, the results have the bits of `RoPEForward`.
+        norm_weights: The norm of Q and K has weights.
+        v_norm: Also normalize V, with no weight, on its way to the cache.
+        eps: Added to the mean square.
+        weight_offset: Added to each weight: 1 for Gemma-3, Qwen3.5 and MiniMax M3.
+        weight_dtype: That of the norm's weights: FP32, BF16 or FP16. By default `dtype`.
+        cache_dtype: `None` for no cache write, else `dtype`, `torch.float8_e4m3fn` or `torch.float8_e5m2`.
+        v_head_dim: Channels in a head of V, if it has fewer than K. It needs a cache.
+        short_slots: Accept fewer slots than tokens. The tokens past them are padding, and are not cached.
+        q_dtype: That of `q_out`: `dtype`, the default, or `torch.float8_e4m3fn`.
+        per_head_scales: An FP8 scale may have a value for each head.
+        spare_scales: Accept and ignore the scale of a tensor that is not FP8, as an engine passes it.
+
+    Raises:
+        TypeError: An option is of the wrong kind.
+        ValueError: The geometry is impossible, or the options contradict each other.
+
+    Examples:
+        >>> fused = rk.FusedRoPEForward(
+        ...     num_heads=32, num_kv_heads=8, head_dim=128, cache_dtype=torch.bfloat16,
+        ...     frequencies=rk.Frequencies(1e6), max_positions=4096,
+        ... ).prepare("cpu")
+        >>> q, k, v = torch.randn(4, 48, 128, dtype=torch.bfloat16).split([32, 8, 8], dim=1)
+        >>> q_weight, k_weight = torch.ones(2, 128, dtype=torch.bfloat16)
+        >>> k_cache, v_cache = torch.zeros(2, 10, 16, 8, 128, dtype=torch.bfloat16)
+        >>> fused.execute(
+        ...     q, k, v, positions=torch.arange(4), q_out=q, q_weight=q_weight, k_weight=k_weight,
+        ...     k_cache=k_cache, v_cache=v_cache, slots=torch.tensor([16, 17, 18, -1]),
+        ... )
+        >>> torch.equal(v_cache[1, :3], v[:3])
+        True
+    """
+
+    _NARROWEST_ROTARY_DIM = 0
+
+    # The defaults, for a pickle from before these options.
+    _weight_dtype: torch.dtype | None = None
+    _q_dtype: torch.dtype | None = None
+    _v_head_dim: int | None = None
+    _short_slots = _per_head_scales = _spare_scales = False
+
+    def __init__(
+        self,
+        *,
+        num_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        rotary_dim: int | None = None,
+        rotary_offset: int = 0,
+        interleaved: bool = False,
+        table_dtype: torch.dtype = torch.float32,
+        mrope_section: Sequence[int] | None = None,
+        mrope_interleaved: bool = False,
+        frequencies: Frequencies | None = None,
+        max_positions: int | None = None,
+        inverse: bool = False,
+        fma_order: FmaOrder = "cos",
+        qk_norm: bool = True,
+        norm_weights: bool = True,
+        v_norm: bool = False,
+        eps: float = 1e-6,
+        weight_offset: float = 0.0,
+        weight_dtype: torch.dtype | None = None,
+        cache_dtype: torch.dtype | None = None,
+        v_head_dim: int | None = None,
+        short_slots: bool = False,
+        q_dtype: torch.dtype | None = None,
+        per_head_scales: bool = False,
+        spare_scales: bool = False,
+        dtype: torch.dtype = torch.bfloat16,
+        alignment: int = 16,
+        pdl: bool = True,
+    ) -> None:
+        super().__init__(
+            num_heads=num_heads,
+            num_kv_heads=num_kv_heads,
+            head_dim=head_dim,
+            rotary_dim=rotary_dim,
+            rotary_offset=rotary_offset,
+            interleaved=interleaved,
+            table_dtype=table_dtype,
+            mrope_section=mrope_section,
+            mrope_interleaved=mrope_interleaved,
+            frequencies=frequencies,
+            max_positions=max_positions,
+            inverse=inverse,
+            fma_order=fma_order,
+            dtype=dtype,
+            alignment=alignment,
+            pdl=pdl,
+        )
+        weighted = flag("qk_norm", qk_norm) & flag("norm_weights", norm_weights)
+        self._norm = Norm(
+            qk_norm, flag("v_norm", v_norm), weighted, finite("eps", eps), finite("weight_offset", weight_offset)
+        )
+        self._cache_dtype = one_of("cache_dtype", cache_dtype, (None, dtype, *FP8_DTYPES))
+        self._weight_dtype = one_of("weight_dtype", weight_dtype, (None, *FLOAT_DTYPES))
+        self._q_dtype = one_of("q_dtype", q_dtype, (None, dtype, torch.float8_e4m3fn))
+        if v_head_dim is not None:
+            self._v_head_dim = integer("v_head_dim", v_head_dim, maximum=self._rotation.head_dim)
+        self._short_slots = flag("short_slots", short_slots)
+        self._per_head_scales = flag("per_head_scales", per_head_scales)
+        self._spare_scales = flag("spare_scales", spare_scales)
+        if eps < 0:
+            raise ValueError(f"eps must not be negative, got {eps}")
+        if v_norm and cache_dtype is None:
+            raise ValueError("v_norm=True needs a cache_dtype, since V is written nowhere else, got None")
+        if self._v_head_dim not in (None, self._rotation.head_dim) and cache_dtype is None:
+            raise ValueError("v_head_dim needs a cache_dtype, since V is written nowhere else, got None")
+        if cache_dtype is not None and not self._k_heads:
+            raise ValueError("a cache needs num_kv_heads of at least 1, got 0")
+        if (qk_norm or v_norm) and self._rotation.head_dim > MAX_NORMED_HEAD_DIM:
+            raise ValueError(
+                f"head_dim must be at most {MAX_NORMED_HEAD_DIM} with a norm, got {self._rotation.head_dim}"
+            )
+
+    @classmethod
+    def from_config(cls, config: ConfigSource, *, layer_type: str | None = None, **overrides: Any) -> Self:
+        """Construct the op, with the model's norm. The arguments are those of `RoPEForward.from_config`."""
+        return cls(**fused_options(config, layer_type, overrides))
+
+    def execute(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor | None = None,
+        v: torch.Tensor | None = None,
+        *,
+        positions: torch.Tensor | None = None,
+        q_out: torch.Tensor,
+        k_out: torch.Tensor | None = None,
+        q_weight: torch.Tensor | None = None,
+        k_weight: torch.Tensor | None = None,
+        k_cache: torch.Tensor | None = None,
+        v_cache: torch.Tensor | None = None,
+        slots: torch.Tensor | None = None,
+        k_scale: torch.Tensor | None = None,
+        v_scale: torch.Tensor | None = None,
+        q_scale: torch.Tensor | None = None,
+        cos_sin: torch.Tensor | None = None,
+        stream: Stream = None,
+    ) -> None:
+        """Check the arguments and launch one kernel. Errors are those of `RoPEForward.execute`.
+
+        Args:
+            q: `[T, num_heads, head_dim]` or `[T, num_heads * head_dim]`, with any token and head strides.
+            k: Likewise with `num_kv_heads`.
+            v: With a cache, shaped like `k` but with `v_head_dim`. It is only read.
+            positions: As in `RoPEForward.execute`. A padding row is still normalized, and cached if its slot is valid.
+            q_out: In `q_dtype`: exactly `q`, or a tensor that shares no element with any other argument.
+            k_out: Likewise for `k`. With a cache, `None` sends K to the cache alone.
+            q_weight: With a weighted norm, `[head_dim]` in `weight_dtype`.
+            k_weight: Likewise.
+            k_cache: With a cache, `[pages, page_size, num_kv_heads, head_dim]` in `cache_dtype`, with any strides on
+                the first three axes. A permuted view gives the head-major layout. An FP8 cache may be held as uint8.
+            v_cache: Likewise, with `v_head_dim`.
+            slots: With a cache, int32 or int64 `[T]`: page `slot // page_size`, row `slot % page_size`. One that is
+                negative or past the cache writes nothing. Tokens that share a slot leave a mix of their values.
+            k_scale: With an FP8 cache, an FP32 tensor on the device, of one element or with `per_head_scales` also
+                `[num_kv_heads]`. The cache holds K divided by it. The host cannot check that it lies between 1e-20
+                and 1e20, and outside that range the bytes written are undefined.
+            v_scale: Likewise for V.
+            q_scale: Likewise for an FP8 Q. With `per_head_scales` it may be `[num_heads]` or `[num_kv_heads]`.
+            cos_sin: As in `RoPEForward.execute`.
+            stream: A `torch.Stream`, a `CUstream` or a handle. By default torch's current stream.
+        """
+        tensors = {
+            "q": q, "k": k, "v": v, "positions": positions, "cos_sin": cos_sin, "q_out": q_out, "k_out": k_out,
+            "q_weight": q_weight, "k_weight": k_weight, "k_cache": k_cache, "v_cache": v_cache, "slots": slots,
+            "k_scale": k_scale, "v_scale": v_scale, "q_scale": q_scale,
+        }  # fmt: skip
+        self._execute(tensors, stream)
+
+    def _options(self) -> dict[str, Any]:
+        norm = self._norm
+        return super()._options() | {
+            "qk_norm": norm.of_qk,
+            "norm_weights": norm.weighted or not norm.of_qk,
+            "v_norm": norm.of_v,
+            "eps": norm.eps,
+            "weight_offset": norm.weight_offset,
+            "weight_dtype": self._weight_dtype,
+            "cache_dtype": self._cache_dtype,
+            "v_head_dim": self._v_head_dim,
+            "short_slots": self._short_slots,
+            "q_dtype": self._q_dtype,
+            "per_head_scales": self._per_head_scales,
+            "spare_scales": self._spare_scales,
+        }
+
+    def _tensors(self, mode: bool) -> Mapping[str, Form]:
+        spec, cache_dtype = self._spec(self._alignment, False), self._cache_dtype or self._dtype
+        vector, head_dim, cached = (
+            spec.widest_vector,
+            self._rotation.head_dim,
+            (spec.cache_dtype, "cache_dtype is None"),
+        )
+        q, k = self._heads(self._q_heads), self._heads(self._k_heads)
+        weight = Weight(self._weight_dtype or self._dtype, head_dim, vector=vector, option="weight_dtype")
+        weight = weight.only_if(self._norm.weighted, "qk_norm or norm_weights is False")
+        cache_dtypes = (cache_dtype, torch.uint8) if spec.quantizes_cache else cache_dtype
+        cache = Pages(cache_dtypes, self._k_heads, head_dim, vector=vector, option="cache_dtype").only_if(*cached)
+        slots = CountedIndices() if self._short_slots else Indices(hint="For fewer slots, set short_slots=True.")
+        return {
+            "q": q,
+            "q_out": q.output("q", dtype=self._q_dtype or self._dtype, option="q_dtype"),
+            "k": k,
+            "k_out": k.output("k", optional=bool(spec.cache_dtype)),
+            **self._positions_and_table(),
+            "v": replace(k, head_dim=spec.v_head_dim, hint="For a narrower V, set v_head_dim.").only_if(*cached),
+            "q_weight": weight,
+            "k_weight": weight.only_if(self._k_heads, "num_kv_heads is 0"),
+            "k_cache": cache.output(),
+            "v_cache": cache.output(head_dim=spec.v_head_dim),
+            "slots": slots.only_if(*cached),
+            "k_scale": self._scale(spec.quantizes_cache, "the cache", self._k_heads),
+            "v_scale": self._scale(spec.quantizes_cache, "the cache", self._k_heads),
+            "q_scale": self._scale(spec.quantizes_q, "q_dtype", self._q_heads),
+        }
+
+    def _scale(self, needed: bool, owner: str, heads: int) -> Form:
+        counts = tuple(count for count in (self._k_heads, heads) if count and heads % count == 0)
+        form = Scales(counts=counts) if self._per_head_scales else Scale(hint="For more, set per_head_scales=True.")
+        if self._spare_scales and not needed:
+            return replace(form, ignored=True)
+        return form.only_if(needed, f"{owner} is not FP8 and spare_scales is False")
+
+    def _modes(self) -> tuple[bool, ...]:
+        """One kernel serves in place and not, and skips what is unchanged."""
+        return (False,)
+
+    def _mode(self, given: Mapping[str, Any]) -> bool:
+        return False
+
+    def _spec(self, access: int, mode: bool) -> FusedSpec:
+        cached, quantizes = self._cache_dtype is not None, {self._cache_dtype, self._q_dtype} & {*FP8_DTYPES}
+        return FusedSpec(
+            **vars(super()._spec(access, False)),
+            norm=self._norm,
+            weight_dtype=STORAGE_TYPES[self._weight_dtype or self._dtype],
+            q_dtype=STORAGE_TYPES[self._q_dtype or self._dtype],
+            cache_dtype=STORAGE_TYPES[self._cache_dtype] if self._cache_dtype else None,
+            v_head_dim=self._v_head_dim or self._rotation.head_dim,
+            short_slots=self._short_slots and cached,
+            per_head_scales=self._per_head_scales and bool(quantizes),
+        )
+
+    def _reference(self, tensors: Any) -> None:
+        reference.run(self._spec(self._alignment, False), tensors)

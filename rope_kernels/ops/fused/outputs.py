@@ -1,0 +1,86 @@
+"""Where the fused kernel's results go in a cache, and how they become FP8. `tensor` is 0, 1 or 2 for Q, K or V."""
+
+from typing import Any
+
+from cutlass import Float32, Uint32
+
+from rope_kernels.dsl.fragments import floats, fragment
+from rope_kernels.dsl.heads import Cell
+from rope_kernels.dsl.indices import read_counted_index, read_index, within
+from rope_kernels.dsl.memory import load, offset
+from rope_kernels.dsl.quantizers import quantize_into
+from rope_kernels.dsl.select import Condition, pick
+from rope_kernels.ops.fused.spec import FusedSpec
+from rope_kernels.spec import DType, Index
+from rope_kernels.tiling import HeadTiles
+
+
+class CacheRow:
+    """A token's row of the cache. Construct it before the PDL wait, and call `read_slot` and `locate` after.
+
+    Attributes:
+        addresses: Those that can be computed before the wait.
+    """
+
+    def __init__(self, spec: FusedSpec, arguments: Any, tensor: Index) -> None:
+        self.spec, self.arguments, self.tensor = spec, arguments, tensor
+        self.addresses: list[Index] = []
+        if spec.cache_dtype:
+            self.cache = pick(tensor, [arguments.k_cache, arguments.k_cache, arguments.v_cache])
+            self.addresses = [*arguments.slots, *self.cache]
+
+    def read_slot(self, token: Index) -> None:
+        if self.spec.cache_dtype:
+            slots = self.arguments.slots
+            self.slot = read_counted_index(slots, token) if self.spec.short_slots else read_index(slots, token)
+
+    def locate(self) -> tuple[Condition, Index, Index]:
+        """Whether this thread writes to the row, the row's address, and the stride of its heads.
+
+        It is apart from `read_slot`, so that the thread's other loads need not wait for the slot.
+        """
+        if not self.spec.cache_dtype:
+            return False, 0, 0
+        shape, cache, slot = self.arguments.k_cache, self.cache, self.slot
+        writes, page_size = (self.tensor != 0) & within(slot, shape.slots), Uint32(shape.page_size)
+        page = Uint32(slot) // page_size
+        row = offset(cache.address, (page, cache.page_stride), (Uint32(slot) - page * page_size, cache.row_stride))
+        return writes, row, cache.head_stride
+
+
+class HeadScales:
+    """The FP8 scale of each of a thread's heads. A tensor that is not quantized borrows another's, and drops it."""
+
+    def __init__(self, spec: FusedSpec, arguments: Any, tensor: Index, heads: list[tuple[Index, Condition]]) -> None:
+        self.spec, self.arguments, self.tensor, self.heads = spec, arguments, tensor, heads
+        count = spec.needs_fp8() * (len(heads) if spec.per_head_scales else 1)
+        self.registers = [fragment(DType.FP32, 1) for _ in range(count)]
+
+    def load(self) -> None:
+        if not self.registers:
+            return
+        spec, tensor, arguments = self.spec, self.tensor, self.arguments
+        q, k, v = arguments.q_scale, arguments.k_scale, arguments.v_scale
+        scales = pick(tensor, [q or k, k, v]) if spec.quantizes_cache else q
+        if not spec.per_head_scales:
+            load(scales.address, self.registers[0], 4)
+            return
+        is_quantized = (spec.quantizes_q & (tensor == 0)) | (spec.quantizes_cache & (tensor != 0))
+        for registers, (head, exists) in zip(self.registers, self.heads, strict=True):
+            address = offset(scales.address, (Uint32(head) // Uint32(scales.group), scales.stride))
+            load(address, registers, 4, is_quantized & exists)
+
+    def values(self) -> list[Any]:
+        """Each head's register, or None."""
+        return (
+            self.registers if len(self.registers) == len(self.heads) else (self.registers or [None]) * len(self.heads)
+        )
+
+
+def store_as(dtype: DType, tiles: HeadTiles, cell: Cell, head: Index, scale: Any) -> None:
+    """Store a cell that exists at a head's address, divided by the scale if that is to be FP8."""
+    stored = cell
+    if dtype.itemsize == 1:
+        stored = Cell(tiles, cell.index, dtype, width=cell.width)
+        quantize_into(stored.values, floats(cell.values), Float32(scale[0]))
+    stored.store(head)

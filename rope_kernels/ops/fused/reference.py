@@ -1,0 +1,62 @@
+"""The fused op in plain PyTorch."""
+
+from typing import Any
+
+import torch
+
+from rope_kernels.dtypes import TORCH_TYPES
+from rope_kernels.ops.fused.spec import FusedSpec
+from rope_kernels.ops.rope.reference import as_heads, rotate_into, token_angles
+from rope_kernels.spec import DType, Norm
+
+
+def run(spec: FusedSpec, tensors: Any) -> None:
+    head_dim = spec.rotation.head_dim
+    angles = token_angles(spec, tensors) if spec.rotation.rotary_dim else None
+
+    def norm_and_rotate(x: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
+        x = as_heads(x, head_dim)
+        values = rms_norm(x, spec.norm, weight) if spec.norm.of_qk else x
+        result = values.to(x.dtype, copy=True)
+        if angles is not None:
+            rotate_into(result, values, spec.rotation, angles)
+        return result
+
+    q = quantized(norm_and_rotate(tensors.q, tensors.q_weight), spec.q_dtype, tensors.q_scale)
+    as_heads(tensors.q_out, head_dim).copy_(q)
+    if tensors.k is None:
+        return
+    k = norm_and_rotate(tensors.k, tensors.k_weight)
+    if tensors.k_out is not None:
+        as_heads(tensors.k_out, head_dim).copy_(k)
+    if spec.cache_dtype:
+        v = as_heads(tensors.v, spec.v_head_dim)
+        v = rms_norm(v, spec.norm, None).to(v.dtype) if spec.norm.of_v else v
+        write_cache(tensors.k_cache, quantized(k, spec.cache_dtype, tensors.k_scale), tensors.slots)
+        write_cache(tensors.v_cache, quantized(v, spec.cache_dtype, tensors.v_scale), tensors.slots)
+
+
+def rms_norm(x: torch.Tensor, norm: Norm, weight: torch.Tensor | None) -> torch.Tensor:
+    """The unrounded FP32 norm of each head."""
+    x = x.float()
+    normed = x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + norm.eps)
+    if weight is None:
+        return normed
+    return normed * (weight.float() + norm.weight_offset if norm.weight_offset else weight.float())
+
+
+def quantized(heads: torch.Tensor, dtype: DType, scale: torch.Tensor | None) -> torch.Tensor:
+    if scale is None:
+        return heads
+    largest = torch.finfo(TORCH_TYPES[dtype]).max
+    by_head = scale.reshape(-1, 1).repeat_interleave(heads.shape[1] // scale.numel(), dim=0)
+    return (heads.float() / by_head).clamp(-largest, largest).to(TORCH_TYPES[dtype])
+
+
+def write_cache(cache: torch.Tensor, rows: torch.Tensor, slots: torch.Tensor) -> None:
+    pages, page_size = cache.shape[:2]
+    slots = slots.long()
+    kept = (slots >= 0) & (slots < pages * page_size)
+    # As integers, since torch cannot index FP8 tensors on every device.
+    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32}[cache.element_size()]
+    cache.view(bits)[slots[kept] // page_size, slots[kept] % page_size] = rows.view(bits)[: len(slots)][kept]

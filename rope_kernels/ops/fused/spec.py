@@ -1,0 +1,64 @@
+"""What the fused kernel computes, and how its threads share that."""
+
+from dataclasses import dataclass
+from math import gcd
+from typing import Any
+
+from rope_kernels.ops.rope.spec import RopeSpec
+from rope_kernels.spec import DType, Norm, Tiling
+from rope_kernels.tiling import HeadTiles
+
+
+@dataclass(frozen=True)
+class FusedSpec(RopeSpec):
+    """A rotation with a norm before it and a cache write after it, each optional. See `FusedRoPEForward`."""
+
+    norm: Norm
+    weight_dtype: DType
+    q_dtype: DType
+    cache_dtype: DType | None
+    v_head_dim: int
+    short_slots: bool
+    per_head_scales: bool
+
+    @property
+    def quantizes_q(self) -> bool:
+        return self.q_dtype is not self.dtype
+
+    @property
+    def quantizes_cache(self) -> bool:
+        return self.cache_dtype not in (None, self.dtype)
+
+    @property
+    def widest_vector(self) -> int:
+        return gcd(super().widest_vector, self.v_head_dim)
+
+    def tiles(self, tiling: Tiling) -> HeadTiles:
+        heads, summed = self.heads + [self.k_heads] * bool(self.cache_dtype), self.norm.of_qk or self.norm.of_v
+        return HeadTiles(self, tiling, self.rotation, heads, whole_head=self.whole_head, summed=summed)
+
+    def tilings(self) -> tuple[Tiling, ...]:
+        """The weights, angles and addresses cost as many registers as a head, so large launches share them among heads.
+
+        The vector never changes, since it fixes the order of the norm's sum.
+        """
+        vector = self.widest_vector
+        registers = self.tiles(Tiling(vector)).bytes_read // min(4, vector * self.dtype.itemsize)
+        most = max(1, min(4, self.q_heads, 32 // registers))
+        middle = [Tiling(vector, repeat=2, capacity=2048)] if most > 2 else []
+        return Tiling(vector, capacity=600, late_release=True), *middle, Tiling(vector, repeat=most)
+
+    def unused(self) -> set[str]:
+        return {
+            *(() if self.rotation.rotary_dim else ("positions", "table")),
+            *(() if self.quantizes_cache else ("k_scale", "v_scale")),
+            *(() if self.quantizes_q else ("q_scale",)),
+        }
+
+    def needs_fp8(self) -> bool:
+        return self.quantizes_q or self.quantizes_cache
+
+    def kernel(self) -> Any:
+        from rope_kernels.ops.fused.kernel import FusedKernel
+
+        return FusedKernel

@@ -1,0 +1,53 @@
+"""The kernel behind the text, vision and tail RoPE ops."""
+
+from typing import Any
+
+from cutlass import cute
+
+from rope_kernels.dsl.angles import AngleReader
+from rope_kernels.dsl.fragments import floats, round_into
+from rope_kernels.dsl.heads import Cell, head_address
+from rope_kernels.dsl.kernel import Kernel, Thread
+from rope_kernels.dsl.rotation import rotate
+from rope_kernels.dsl.select import both, pick
+from rope_kernels.spec import Index
+
+
+class RopeKernel(Kernel):
+    name = "rope"
+
+    @cute.jit
+    def work(self, arguments: Any, thread: Thread) -> None:
+        spec, tiles = self.spec, self.tiles
+
+        # Find the work: one cell, in each of a few heads of Q or of K.
+        tensor, heads, (index,) = tiles.locate(thread.tile)
+        source = pick(tensor, [arguments.q, arguments.k])
+        target = source if spec.in_place else pick(tensor, [arguments.q_out, arguments.k_out])
+        cells = [Cell(tiles, index, spec.dtype, exists) for _, exists in heads]
+
+        # Set up while the previous kernel still runs.
+        sources = [head_address(source, thread.token, head) for head, _ in heads]
+        targets = [head_address(target, thread.token, head) for head, _ in heads]
+        for cell, address in zip(cells, sources, strict=True):
+            cell.prefetch(address, thread.prefetches)
+        reader = self.angle_reader(arguments, thread, index)
+        self.handshake.wait(*sources, *targets, *reader.addresses)
+
+        # Load.
+        for cell, address in zip(cells, sources, strict=True):
+            cell.load(address)
+        is_live, (angles,) = reader.read(self.handshake)
+
+        # Rotate, unless this is padding or a part of the head that stays still.
+        turns = both(is_live, tiles.rotates(index))
+        if turns:
+            for turning in cells:
+                round_into(turning.values, rotate(spec.rotation, floats(turning.values), angles))
+
+        # Store what has changed or moved.
+        for cell, address in zip(cells, targets, strict=True):
+            cell.store(address, turns if spec.in_place else turns | (source.address != target.address))
+
+    def angle_reader(self, arguments: Any, thread: Thread, cell: Index) -> Any:
+        return AngleReader(self.spec.angles, self.tiles, arguments, thread, [cell], self.tiling.guess)

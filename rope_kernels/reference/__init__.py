@@ -1,1 +1,0 @@
-"""The arithmetic of every op in plain PyTorch: the torch backend."""

@@ -1,0 +1,95 @@
+"""Loads and launches machine code through the CUDA driver, so that a kernel from the disk cache needs no DSL."""
+
+import ctypes
+import functools
+import struct
+import threading
+from ctypes import byref, c_char_p, c_int, c_void_p
+
+INVALID_CONTEXT, OUT_OF_MEMORY = 201, 2
+
+# CUlaunchConfig: the grid, the block, shared memory, the stream, the attributes and their count. After it comes the
+# size of the kernel's parameters, and then they do.
+LAUNCH_HEADER = "7IPPIN"
+HEADER_BYTES, MAX_PARAMETER_BYTES = struct.calcsize(LAUNCH_HEADER), 4096
+
+# A CUlaunchAttribute that turns PROGRAMMATIC_STREAM_SERIALIZATION on.
+_pdl = (c_int * 18)(6, 0, 1)
+PDL_ATTRIBUTE = ctypes.addressof(_pdl)
+
+
+class Staging(threading.local):
+    """Where a thread writes a launch. `parts` is that buffer, and the `extra` argument that points into it."""
+
+    def __init__(self) -> None:
+        buffer = (ctypes.c_uint64 * ((HEADER_BYTES + MAX_PARAMETER_BYTES) // 8))()
+        parameters = ctypes.addressof(buffer) + HEADER_BYTES
+        self.parts = buffer, (c_void_p * 5)(1, parameters, 2, parameters - 8, 0)
+
+
+staging = Staging()
+# Never unloaded, since a CUDA graph may hold the code.
+_kernels: dict[bytes, c_void_p] = {}
+_lock = threading.Lock()
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        raise RuntimeError(
+            f"the kernels need the NVIDIA driver's library ({error}): put it on the loader's path, "
+            "or prepare with backend='torch'"
+        ) from None
+
+
+def major_version() -> int | None:
+    """The newest CUDA that the driver runs, or None with no driver."""
+    version = c_int()
+    try:
+        check(library().cuDriverGetVersion(byref(version)), "read its version")
+    except RuntimeError:
+        return None
+    return version.value // 1000
+
+
+def check(status: int, action: str, advice: str = "") -> None:
+    if status:
+        name = c_char_p()
+        library().cuGetErrorName(status, byref(name))
+        advice = "Free some GPU memory and try again." if status == OUT_OF_MEMORY else advice
+        raise RuntimeError(
+            f"the CUDA driver could not {action}: {(name.value or b'').decode()} ({status}). {advice}".strip()
+        )
+
+
+@functools.cache
+def context(index: int) -> c_void_p:
+    """The device's primary context, which is torch's too."""
+    cuda, device, handle = library(), c_int(), c_void_p()
+    check(cuda.cuInit(0) or cuda.cuDeviceGet(byref(device), index), "start")
+    check(cuda.cuDevicePrimaryCtxRetain(byref(handle), device), "start")
+    return handle
+
+
+def load(cubin: bytes, name: str, index: int) -> c_void_p:
+    """The kernel, with its code on that device, so that its first launch is like any other."""
+    cuda = library()
+    advice = "Check that it is as new as nvidia-cutlass-dsl's CUDA, or prepare with backend='torch'."
+    with _lock:
+        check(cuda.cuCtxPushCurrent_v2(context(index)), "start")
+        try:
+            if cubin not in _kernels:
+                module, kernel = c_void_p(), c_void_p()
+                check(
+                    cuda.cuLibraryLoadData(byref(module), cubin, None, None, 0, None, None, 0)
+                    or cuda.cuLibraryGetKernel(byref(kernel), module, name.encode()),
+                    "load a kernel",
+                    advice,
+                )
+                _kernels[cubin] = kernel
+            check(cuda.cuKernelGetFunction(byref(c_void_p()), _kernels[cubin]), "load a kernel", advice)
+        finally:
+            cuda.cuCtxPopCurrent_v2(byref(c_void_p()))
+        return _kernels[cubin]

@@ -1,0 +1,73 @@
+"""One spec's kernels on one device, and their launch."""
+
+import re
+import struct
+from bisect import bisect_right
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from rope_kernels.runtime import compiler, devices, driver, schedule
+from rope_kernels.runtime.compiler import Variant
+from rope_kernels.runtime.driver import PDL_ATTRIBUTE, staging
+from rope_kernels.runtime.schedule import MAX_BLOCKS
+from rope_kernels.spec import Index, Tiling
+
+
+class Launcher:
+    """Compiles and loads the variants, one for each of a spec's tilings."""
+
+    def __init__(self, variants: Mapping[Tiling, Variant], device: torch.device) -> None:
+        spec, _, self._parameters, pdl, _ = next(iter(variants.values()))
+        self._device, self._index, self._attributes = device, device.index, int(pdl)
+        kernels = {tiling: _load(variant, device) for tiling, variant in variants.items()}
+        self._launch_kernel = driver.library().cuLaunchKernelEx
+        steps = schedule.steps(spec, devices.sm_count(device))
+        self._bounds = list(steps)[1:]
+        self._steps = []
+        for tiling, threads, prefetching in steps.values():
+            layout = variants[tiling].layout
+            pack, size = struct.Struct(driver.LAUNCH_HEADER + layout).pack_into, struct.calcsize(layout)
+            self._steps.append(
+                (kernels[tiling], spec.tiles(tiling).threads_per_token, threads, prefetching, pack, size)
+            )
+
+    def words(self, records: Mapping[str, Any]) -> list[Index]:
+        return [word for role, record in self._parameters for word in records.get(role) or [0] * len(record._fields)]
+
+    def launch(self, stream: devices.Stream, tokens: int, words: tuple[int, ...]) -> None:
+        index = self._index
+        handle = devices.current_stream(index) if stream is None else devices.stream_handle(stream, self._device)
+        if not tokens:
+            return
+        kernel, threads_per_token, threads, prefetching, pack, size = self._steps[bisect_right(self._bounds, tokens)]
+        blocks = (tokens * threads_per_token - 1) // threads + 1
+        if blocks > MAX_BLOCKS:
+            raise ValueError(f"{tokens} tokens need {blocks} blocks, and a launch has at most {MAX_BLOCKS}: split them")
+        config, extra = staging.parts
+        pack(
+            config, 0, blocks, 1, 1, threads, 1, 1, 0, handle, PDL_ATTRIBUTE, self._attributes,
+            size, tokens, prefetching, *words,
+        )  # fmt: skip
+        if devices.current_device() == index:
+            status = self._launch_kernel(config, kernel, None, extra)
+            if status:
+                self._recover(status, kernel)
+        else:
+            with torch.cuda.device(index):
+                self._recover(self._launch_kernel(config, kernel, None, extra), kernel)
+
+    def _recover(self, status: int, kernel: object) -> None:
+        if status == driver.INVALID_CONTEXT:  # a thread gets its context from its first call to CUDA's runtime
+            driver.library().cuCtxSetCurrent(driver.context(self._index))
+            config, extra = staging.parts
+            status = self._launch_kernel(config, kernel, None, extra)
+        driver.check(status, "launch a kernel")
+
+
+def _load(variant: Variant, device: torch.device) -> object:
+    with devices.declining(device):
+        artifact = compiler.artifact(variant)
+    (name,) = re.findall(r"\.entry (\w+)", artifact.ptx)
+    return driver.load(artifact.cubin, name, device.index)

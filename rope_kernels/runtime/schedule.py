@@ -1,0 +1,57 @@
+"""The shape of a launch, as a pure function of the work and the device's SM count.
+
+The constants were measured on an H100. docs/contributing.md says what each one trades.
+"""
+
+from bisect import bisect_left
+from typing import NamedTuple
+
+from rope_kernels.spec import Spec, Tiling
+from rope_kernels.tiling import MAX_THREADS
+
+MAX_BLOCKS = 2**31 - 1
+# One warp for each of an SM's schedulers. Smaller blocks finish no sooner, and take longer to hand out.
+MIN_THREADS = 128
+# A block is handed out every 1.2 ns or so. Past a few an SM, each must move this much to keep the memory busy.
+FEW_BLOCKS_PER_SM, MIN_BLOCK_BYTES = 5, 8 * 1024
+# About what memory can deliver while the previous kernel drains. More only burdens L2 when the input is already there.
+PREFETCH_BYTES_PER_SM = 24 * 1024
+# A launch this far beyond L2's size finds little of its input there, so all its blocks prefetch.
+UNCACHED_BYTES_PER_SM = 1024 * 1024
+
+
+class Schedule(NamedTuple):
+    """The first `prefetching` blocks ask for their input before the PDL wait."""
+
+    tiling: Tiling
+    threads: int
+    prefetching: int
+
+
+def schedule(spec: Spec, tokens: int, sm_count: int) -> Schedule:
+    for tiling in spec.tilings():
+        share = spec.tiles(tiling)
+        total = tokens * share.threads_per_token
+        if tiling.capacity is None or total <= tiling.capacity * sm_count:
+            break
+    threads, moved = MIN_THREADS, share.bytes_read + share.bytes_written
+    while (
+        threads < MAX_THREADS and total > threads * FEW_BLOCKS_PER_SM * sm_count and threads * moved < MIN_BLOCK_BYTES
+    ):
+        threads *= 2
+    uncached = total * moved > UNCACHED_BYTES_PER_SM * sm_count
+    prefetching = MAX_BLOCKS if uncached else PREFETCH_BYTES_PER_SM * sm_count // (threads * share.bytes_read)
+    return Schedule(tiling, threads, prefetching)
+
+
+def steps(spec: Spec, sm_count: int) -> dict[int, Schedule]:
+    """Every schedule that a spec can get, by the least token count that gets it. Each serves one run of counts."""
+    found, first, last = {}, 1, schedule(spec, 2**62, sm_count)
+    while True:
+        found[first] = current = schedule(spec, first, sm_count)
+        if current == last:
+            return found
+        bound = first
+        while schedule(spec, bound, sm_count) == current:
+            bound *= 2
+        first = bisect_left(range(bound), True, first, key=lambda tokens: schedule(spec, tokens, sm_count) != current)

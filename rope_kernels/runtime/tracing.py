@@ -1,0 +1,125 @@
+"""Puts any call that writes tensors into a torch.compile graph, as one launch with no copy.
+
+Inductor miscompiles an op that writes a view: with either form of auto-functionalization it can lose the view's
+offset. So `call`, which Dynamo records, turns into `write` while AOTAutograd traces it, and `write` is given the whole
+buffers that the outputs are views of, with each view's place as integers.
+"""
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+from rope_kernels.checks.views import require_tensor
+from rope_kernels.runtime.buffers import Spelling, base
+from rope_kernels.runtime.description import describe, name_of, resolve, restore
+
+NAMESPACE = "rope_kernels"
+# Each is an argument of its own, since Inductor copies every tensor of a list if it must copy one.
+MAX_BUFFERS = 8
+
+_library = torch.library.Library(NAMESPACE, "FRAGMENT")
+_TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
+
+
+def target(factory: Callable[..., Callable[[dict[str, Any]], None]], *arguments: object) -> str:
+    """Names a function of tensors by name. In whichever process runs the graph, `factory(*arguments)` makes it."""
+    return describe((name_of(factory), arguments))
+
+
+def constant(function: Callable[..., str]) -> Callable[..., str]:
+    """`torch.compiler.assume_constant_result`, without importing Dynamo along with this package."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def specialized(options: Sequence[Any]) -> list[Any]:
+    """Options choose a kernel, so one that torch.compile has made dynamic becomes a constant again."""
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    numbers = (int, float, torch.SymInt, torch.SymFloat)
+    return [guard_scalar(option) if isinstance(option, numbers) else option for option in options]
+
+
+def emit(called: str, tensors: Mapping[str, Any], outputs: Collection[str]) -> None:
+    """Put a call of a `target` in the graph. It will run with grad mode off, so gradients are refused here."""
+    given = {name: require_tensor(name, tensor) for name, tensor in tensors.items() if tensor is not None}
+    written, read = [name for name in given if name in outputs], [name for name in given if name not in outputs]
+    for name in tensors:
+        if name in outputs and not written:
+            require_tensor(name, None)
+    absent = [name for name in tensors if name not in given]
+    getattr(torch.ops, NAMESPACE).call(
+        [given[name] for name in written], [given[name] for name in read], " ".join(written + read + absent), called
+    )
+
+
+def define_op(schema: str, run: Callable[..., Any], allocate: Callable[..., Any]) -> None:
+    """A `torch.ops.rope_kernels` op that a graph holds as it is. `allocate` makes the outputs that `run` returns."""
+    name = _library.define(schema, tags=_TAGS)
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    _library.impl(name, allocate, "Meta")
+
+
+def define_writer(schema: str, trace: Callable[..., None]) -> None:
+    """One that writes its arguments, and so must `emit`. A graph holds what it emits."""
+    _library.impl(_library.define(schema, tags=_TAGS), trace, "CompositeImplicitAutograd")
+
+
+def _call(outputs: list[Tensor], inputs: list[Tensor], names: str, called: str) -> None:
+    if not isinstance(outputs[0], FunctionalTensor):
+        _emit_write(Spelling(outputs, inputs, []), names, called)
+        return
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    # A view whose base torch does not record, as after `detach` or a view as another dtype, is written through a copy.
+    untracked = {id(out): out for out in outputs if not base(out).is_base_tensor()}
+    copies = {key: out.clone() for key, out in untracked.items()}
+    spelling = Spelling.of(*([copies.get(id(each), each) for each in group] for group in (outputs, inputs)))
+    for buffer in spelling.buffers:
+        # Of two inputs of a graph that share a storage, Inductor would copy one, unless it has just been written.
+        if not statically_known_true(buffer.storage_offset() == 0):
+            _emit_write(Spelling([buffer], [], []), "", "")
+    _emit_write(spelling, names, called)
+    for key, out in untracked.items():
+        out.copy_(copies[key])
+
+
+def _emit_write(spelling: Spelling, names: str, called: str) -> None:
+    if len(spelling.buffers) > MAX_BUFFERS:
+        raise ValueError(f"a traced call writes at most {MAX_BUFFERS} tensors, got {len(spelling.buffers)}")
+    getattr(torch.ops, NAMESPACE).write(*spelling, names, called, *spelling.buffers)
+
+
+def _write(
+    originals: list[Tensor], others: list[Tensor], places: list[int], names: str, called: str, *written: Tensor
+) -> None:
+    """`written` are the `originals`, or the compiler's copies of those whose old values the graph still needs."""
+    buffers = list(written[: len(originals)])
+    for buffer, original in zip(buffers, originals, strict=True):
+        # Inductor makes such a copy from the wrong place if the buffer does not start its storage.
+        if buffer.storage_offset() and buffer.data_ptr() != original.data_ptr():
+            buffer.copy_(original)
+    if called:
+        tensors = dict.fromkeys(names.split())
+        tensors.update(zip(tensors, Spelling(buffers, others, places).tensors(), strict=False))
+        _callee(called)(tensors)
+
+
+@functools.cache
+def _callee(called: str) -> Any:
+    factory, arguments = restore(called)
+    return resolve(factory)(*arguments)
+
+
+define_writer("call(Tensor(a!)[] outputs, Tensor[] inputs, str names, str called) -> ()", _call)
+define_op(
+    "write(Tensor[] originals, Tensor[] others, SymInt[] places, str names, str called, "
+    + ", ".join(f"Tensor(a{index}!)? buffer{index}=None" for index in range(MAX_BUFFERS))
+    + ") -> ()",
+    _write,
+    lambda *_: None,
+)

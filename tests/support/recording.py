@@ -1,0 +1,41 @@
+"""A stand-in for the CUDA driver, which sends CPU tensors down the kernels' path and records each launch."""
+
+import ctypes
+import struct
+from itertools import islice
+from types import SimpleNamespace
+
+import torch
+
+from rope_kernels.runtime import compiler, devices, dispatch, driver, launcher
+
+SM_COUNT = 132
+
+
+def record_launches(monkeypatch):
+    """From here on, each launch is decoded from the bytes that the driver would get, and added to the list."""
+    launches = []
+
+    def launch(config, variant, parameters, extra):
+        assert parameters is None
+        assert (extra[0], extra[2], extra[4]) == (1, 2, None)
+        blocks, *_, threads, _, _, _, stream, _, attributes, _ = struct.unpack_from(driver.LAUNCH_HEADER, config)
+        size = ctypes.c_size_t.from_address(extra[3]).value
+        tokens, prefetching, *words = struct.unpack(variant.layout, ctypes.string_at(extra[1], size))
+        words = iter(words)
+        records = {role: record(*islice(words, len(record._fields))) for role, record in variant.parameters}
+        grid = {"blocks": blocks, "threads": threads, "prefetching": prefetching, "tokens": tokens}
+        launches.append(SimpleNamespace(variant=variant, stream=stream, pdl=bool(attributes), **grid, **records))
+        return 0
+
+    monkeypatch.setattr(launcher, "_load", lambda variant, device: variant)
+    monkeypatch.setattr(driver, "library", lambda: SimpleNamespace(cuLaunchKernelEx=launch))
+    monkeypatch.setattr(devices, "resolve_backend", lambda device, backend: backend or "cute")
+    monkeypatch.setattr(devices, "architecture", lambda device: compiler.Architecture("sm_90a", 90))
+    monkeypatch.setattr(devices, "sm_count", lambda device: SM_COUNT)
+    monkeypatch.setattr(devices, "current_device", lambda: torch.device("cpu").index)
+    monkeypatch.setattr(devices, "current_stream", lambda index: 1000 + len(launches))
+    monkeypatch.setattr(dispatch, "KERNEL_DEVICES", ("cpu",))
+    monkeypatch.setattr(dispatch, "_ops", {})
+    monkeypatch.setattr(dispatch, "_plans", {})
+    return launches
