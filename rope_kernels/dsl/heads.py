@@ -24,7 +24,7 @@ class Cell:
     def __init__(
         self, tiles: HeadTiles, index: Index, dtype: DType, exists: Condition = True, width: Index | None = None
     ) -> None:
-        self.index, self.width = index, width
+        self.tiles, self.index, self.width = tiles, index, width
         self.values = fragment(dtype, tiles.cell_size)
         self.itemsize = dtype.itemsize
         self.access = min(tiles.vector * dtype.itemsize, max(tiles.access, dtype.itemsize))

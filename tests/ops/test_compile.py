@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support import oracle
-from tests.support.geometries import NARROW, WIDE, activation
+from tests.support.geometries import ENGINE_FORMS, NARROW, WIDE, activation
 from tests.support.parameters import over
 
 
@@ -43,6 +43,12 @@ def test_wide_accesses(geometry, arch, alignment, bits):
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
 def test_narrow_geometries(geometry, arch):
     assert all(widest(ptx, "st") < 128 for ptx in compiled(geometry, arch))
+
+
+@over("geometry", ENGINE_FORMS)
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+def test_engine_forms(geometry, arch):
+    assert all(".entry rk_fused_bf16" in ptx for ptx in compiled(geometry, arch))
 
 
 @pytest.mark.parametrize("name", [*oracle.GATED, *oracle.PLAIN])

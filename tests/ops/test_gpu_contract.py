@@ -49,12 +49,17 @@ def test_no_size_compiles_or_allocates(geometry):
         contract.allocates_nothing(call)
 
 
+def generic(stream):
+    return torch.Stream(stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type)
+
+
 @every_op
 def test_stream_spellings(geometry):
     from cuda.bindings.driver import CUstream
 
     contract.uses_the_given_stream(geometry.call(16, "cuda"), lambda stream: stream.cuda_stream)
     contract.uses_the_given_stream(geometry.call(16, "cuda"), lambda stream: CUstream(stream.cuda_stream))
+    contract.uses_the_given_stream(geometry.call(16, "cuda"), generic)
     call = geometry.call(16, "cuda")
     call.check(lambda: call.execute(stream=0))
 
@@ -128,6 +133,28 @@ def test_threads_execute_one_op_on_their_own_streams():
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(work, range(1, 80, 10)))
+
+
+def test_a_thread_that_has_not_used_cuda():
+    call = EVERY_OP["rope"].call(4, "cuda")
+    with ThreadPoolExecutor(1) as pool:
+        call.check(lambda: pool.submit(call.execute).result())
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_graph_follows_a_refilled_table():
+    call = rope(4, 2, 64, frequencies=rk.Frequencies(31337.0), max_positions=512).call(4, "cuda")
+    graph = contract.captured(call.execute)
+    call.op.table.zero_()
+    call.op.refill_table()
+    assert call.op.table[0, 0] == 1
+    call.check(graph.replay)
+
+    def refill():
+        with pytest.raises(RuntimeError, match="during a CUDA graph capture"):
+            call.op.refill_table()
+
+    contract.captured(refill)
 
 
 def test_a_table_too_large_for_the_device():

@@ -189,6 +189,18 @@ def test_errors_do_not_fall_back(device):
     snapshot.assert_unchanged()
 
 
+def test_an_option_is_checked_whatever_ran_before(device):
+    x, positions, cache = random(4, 64, device=device), torch.arange(4, device=device), table(8, 64, device)
+    for _ in range(2):
+        for wrong in ((64, cache, 1), (64.0, cache, True), (64, cache, True, False)):
+            with pytest.raises(TypeError, match="must be"):
+                rk.rotary_embedding(positions, x, None, *wrong)
+        with pytest.raises(TypeError, match="limit must be a number"):
+            rk.swiglustep_and_mul(x, limit=True)
+        rk.rotary_embedding(positions, x, None, 64, cache, True)
+        rk.swiglustep_and_mul(x, limit=1)
+
+
 def test_eager_calls_skip_the_dispatcher(device):
     with mock.patch.object(tracing, "emit") as trace:
         rk.silu_and_mul(random(2, 16, device=device))

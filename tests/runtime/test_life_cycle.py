@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -15,8 +16,8 @@ import rope_kernels as rk
 from rope_kernels.runtime import compiler
 from rope_kernels.tables import cos_sin
 from tests.support.calls import IN_PLACE, OWN_TABLE
-from tests.support.geometries import EVERY_OP, activation, rope, tail
-from tests.support.parameters import every_op
+from tests.support.geometries import COMPILED, EVERY_OP, activation, rope, tail
+from tests.support.parameters import every_op, over
 from tests.support.processes import run_python
 
 
@@ -180,6 +181,18 @@ def test_a_copy_needs_its_own_prepare(geometry, duplicate, device):
     call.op.prepare(device)
     call.refresh()
     call.check()
+
+
+@over("geometry", COMPILED | EVERY_OP)
+def test_an_op_describes_itself(geometry):
+    op = geometry.construct()
+    assert op.options.keys() >= inspect.signature(type(op)).parameters.keys() - {"parameters"}
+    for name, value in geometry.options.items():
+        assert op.options[name] == (tuple(value) if isinstance(value, list) else value), name
+    for same in (type(op)(**op.options), eval(repr(op), vars(rk) | {"torch": torch})):
+        assert (same.options, same._spec(16, False)) == (op.options, op._spec(16, False))
+    with pytest.raises(TypeError):
+        op.options["pdl"] = False
 
 
 def test_inference_tensors_outside_inference_mode(device):

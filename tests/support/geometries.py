@@ -71,6 +71,7 @@ EVERY_OP = {
     "rope-callers-table": rope(4, 2, 64, rotary_dim=32),
     "vision": vision(3, 64, **OWN_TABLE),
     "vision-freqs": vision(3, 64),
+    "vision-cos-sin": vision(3, 64, layout="qwen_vl", cos_sin_dtype=torch.bfloat16),
     "tail": tail(3, 128, **OWN_TABLE),
     "tail-cos-sin": tail(3, 128),
     "fused": fused(4, 2, 64, cache_dtype=torch.float8_e4m3fn),
@@ -107,10 +108,24 @@ NARROW = {
     "width-7": activation("swigluoai_and_mul", 7),
 }
 
+ENGINE_FORMS = {
+    "short-slots": fused(4, 2, 128, cache_dtype=torch.bfloat16, short_slots=True),
+    "per-head-scales": fused(6, 3, 128, cache_dtype=FP8, per_head_scales=True),
+    "e5m2": fused(4, 2, 64, cache_dtype=torch.float8_e5m2),
+    "fp32-weights": fused(4, 2, 128, weight_dtype=torch.float32, weight_offset=1.0),
+    "narrow-v": fused(4, 2, 192, rotary_dim=64, v_head_dim=128, cache_dtype=torch.bfloat16),
+    "narrow-normed-v": fused(3, 1, 64, v_head_dim=20, v_norm=True, cache_dtype=FP8),
+    "fp8-q": fused(4, 2, 128, q_dtype=FP8, cache_dtype=FP8),
+    "fp8-q-alone": fused(6, 2, 64, q_dtype=FP8, qk_norm=False, per_head_scales=True, cache_dtype=torch.bfloat16),
+    "no-rope": fused(4, 2, 128, rotary_dim=0, cache_dtype=torch.bfloat16),
+    "no-rope-no-norm": fused(4, 2, 72, rotary_dim=0, qk_norm=False, interleaved=True, cache_dtype=FP8),
+}
+
 # What `python -m tools.machine_code` compiles: every branch of every kernel.
 COMPILED = {
     **WIDE,
     **NARROW,
+    **ENGINE_FORMS,
     **{f"{name}-no-pdl": WIDE[name].but(pdl=False) for name in ("neox", "fused", "gated")},
     "fused-v-norm-alone": fused(4, 2, 128, qk_norm=False, v_norm=True, cache_dtype=torch.bfloat16),
     "fused-qwen3.5": fused(6, 1, 256, rotary_dim=64, weight_offset=1.0, mrope_section=[11, 11, 10]),

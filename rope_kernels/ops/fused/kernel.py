@@ -12,7 +12,7 @@ from rope_kernels.dsl.memory import offset
 from rope_kernels.dsl.norm import normalize
 from rope_kernels.dsl.rotation import rotate
 from rope_kernels.dsl.select import Condition, both, pick, where
-from rope_kernels.ops.fused.outputs import CacheRow, HeadScales, store_as
+from rope_kernels.ops.fused.outputs import CacheRow, HeadScales, converted
 from rope_kernels.spec import Index
 
 
@@ -67,10 +67,10 @@ class FusedKernel(Kernel):
                 cell.store(address, has_target & (normed | turns | (source.address != target.address)))
                 if const_expr(spec.quantizes_q):
                     if both(tensor == 0, exists):
-                        store_as(spec.q_dtype, tiles, cell, address, scale)
+                        converted(cell, spec.q_dtype, scale).store(address)
                 if const_expr(spec.cache_dtype is not None):
                     if both(is_cached, exists):
-                        store_as(spec.cache_dtype, tiles, cell, offset(row_start, (head, head_stride)), scale)
+                        converted(cell, spec.cache_dtype, scale).store(offset(row_start, (head, head_stride)))
 
     def _width(self, is_qk: Condition) -> tuple[Index | None, Float32]:
         """The width of this thread's heads if they may be narrower than Q's, and one over it."""

@@ -12,7 +12,6 @@ from rope_kernels.dsl.quantizers import quantize_into
 from rope_kernels.dsl.select import Condition, pick
 from rope_kernels.ops.fused.spec import FusedSpec
 from rope_kernels.spec import DType, Index
-from rope_kernels.tiling import HeadTiles
 
 
 class CacheRow:
@@ -77,10 +76,10 @@ class HeadScales:
         )
 
 
-def store_as(dtype: DType, tiles: HeadTiles, cell: Cell, head: Index, scale: Any) -> None:
-    """Store a cell that exists at a head's address, divided by the scale if that is to be FP8."""
-    stored = cell
-    if dtype.itemsize == 1:
-        stored = Cell(tiles, cell.index, dtype, width=cell.width)
-        quantize_into(stored.values, floats(cell.values), Float32(scale[0]))
-    stored.store(head)
+def converted(cell: Cell, dtype: DType, scale: Any) -> Cell:
+    """The cell itself, or for FP8 its codes."""
+    if dtype.itemsize > 1:
+        return cell
+    codes = Cell(cell.tiles, cell.index, dtype, width=cell.width)
+    quantize_into(codes.values, floats(cell.values), Float32(scale[0]))
+    return codes

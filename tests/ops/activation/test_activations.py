@@ -122,7 +122,30 @@ def test_round_activation_rounds_the_gate(name, dtype, device):
 
 def test_vllm_spelling_of_no_linear_beta(device):
     x = torch.randn(4, 64, device=device)
-    assert_same_bits(run("situ_and_mul", x, linear_beta=-1.0), run("situ_and_mul", x))
+    for none in (-1.0, 0, 0.0):
+        assert_same_bits(run("situ_and_mul", x, linear_beta=none), run("situ_and_mul", x))
+        assert_same_bits(rk.situ_and_mul(x, linear_beta=none), run("situ_and_mul", x))
+
+
+@pytest.mark.parametrize("name", oracle.GATED)
+@pytest.mark.parametrize(("width", "dtype"), [(1024, torch.bfloat16), (7, torch.float32)])
+def test_separate_gate_and_up_have_the_bits_of_packed_ones(name, width, dtype, device):
+    parameters = dict(oracle.ACTIVATIONS)[name]
+    for tokens in (1, 3000 if device == "cuda" else 5):
+        g, u = (torch.randn(tokens, rows * width, device=device).to(dtype)[:, :width] for rows in (2, 3))
+        expected = run(name, pack(name, *((u, g) if name == "mul_and_silu" else (g, u))), **parameters)
+        assert_same_bits(getattr(rk, name)(g, u, **parameters), expected)
+        op = rk.ActivationForward(name, width=width, dtype=dtype, **parameters).prepare(device)
+        for replaced in (0, 1):
+            inputs = g.clone(), u.clone()
+            op.execute(*inputs, out=inputs[replaced])
+            assert_same_bits(inputs[replaced], expected)
+
+
+def test_a_plain_activation_refuses_up(device):
+    x = torch.ones(2, 8, dtype=torch.bfloat16, device=device)
+    with pytest.raises(ValueError, match="up must be None when the activation is not gated"):
+        rk.ActivationForward("gelu_new", width=8).prepare(device).execute(x, x, out=x)
 
 
 @pytest.mark.gpu

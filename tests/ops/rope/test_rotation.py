@@ -101,6 +101,22 @@ def test_other_alignments(geometry, alignment, device):
     geometry.but(alignment=alignment).call(37, device, layout).check()
 
 
+@pytest.mark.parametrize("kind", [rk.RoPEForward, rk.FusedRoPEForward])
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_mrope_takes_one_position_for_all_axes(kind, interleaved, device):
+    call = rope(4, 2, 64, kind, mrope_section=[12, 10, 10], mrope_interleaved=interleaved).call(3, device)
+    text = call.arguments["positions"][0]
+    call.arguments["positions"] = text.expand(3, -1)
+    call.check(lambda: call.execute(positions=text))
+
+
+@pytest.mark.parametrize("layout", ["moonvit", "qwen_vl"])
+@every_dtype
+def test_vision_with_cos_and_sin(layout, dtype, device):
+    for head_dim in (72, 80):
+        vision(4, head_dim, layout=layout, cos_sin_dtype=dtype).call(67, device, IN_PLACE).check()
+
+
 def test_views_of_packed_qkv(device):
     call = rope(32, 8, 128, **OWN_TABLE).call(16, device, IN_PLACE)
     q, k, _ = awkward_values(guarded((16, 48, 128), torch.bfloat16, device)).split([32, 8, 8], dim=1)
