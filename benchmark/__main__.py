@@ -2,15 +2,13 @@
 
 import argparse
 import os
-import subprocess
 import time
 from dataclasses import replace
-from datetime import date
 from pathlib import Path
 
 import torch
 
-from benchmark import peers, results, runner
+from benchmark import results, runner
 from benchmark.suites import SUITES
 from benchmark.workload import COPY, OURS, Workload
 
@@ -22,7 +20,7 @@ def parser() -> argparse.ArgumentParser:
     options.add_argument("--tokens", nargs="+", type=int, help="only these of each workload's token counts")
     options.add_argument("--quick", action="store_true", help="a few workloads of each op, at two sizes")
     options.add_argument("--list", action="store_true", help="list the selected cases, and time nothing")
-    options.add_argument("--output", type=Path, metavar="FILE", help="write the results here, as JSON")
+    options.add_argument("--output", type=Path, metavar="PATH", help="a JSON file, or a folder for one file an op")
     options.add_argument("--commit", help="the commit to record, outside a git checkout")
     options.add_argument("--jobs", type=int, default=min(16, os.cpu_count() or 1), help="processes that compile")
     return options
@@ -39,14 +37,6 @@ def select(options: argparse.Namespace) -> list[Workload]:
             if tokens and representative and options.filter.lower() in workload.label.lower():
                 selected.append(replace(workload, tokens=tokens))
     return selected
-
-
-def current_commit() -> str:
-    try:
-        command = ["git", "describe", "--always", "--dirty"]
-        return subprocess.check_output(command, cwd=Path(__file__).parent, text=True, stderr=subprocess.DEVNULL).strip()
-    except (OSError, subprocess.CalledProcessError):
-        return "unknown"
 
 
 def print_table(cases: list[results.Case]) -> None:
@@ -71,22 +61,14 @@ def main(arguments: list[str] | None = None) -> None:
         return
     if options.jobs < 1:
         command.error(f"--jobs must be at least 1, got {options.jobs}")
-    if options.output and (options.output.is_dir() or not options.output.parent.is_dir()):
-        command.error(f"--output must be a file in an existing folder, got {options.output}")
+    if options.output and not options.output.parent.is_dir():
+        command.error(f"--output must be a folder, or a file in one that exists, got {options.output}")
     if not torch.cuda.is_available():
         command.error("the benchmark needs a CUDA device")
     start = time.monotonic()
     cases, failures = runner.run(workloads, blocks=5 if options.quick else 9, jobs=options.jobs)
     if options.output and cases:
-        run = {
-            "device": torch.cuda.get_device_name(),
-            "cuda": torch.version.cuda,
-            "versions": peers.versions(),
-            "commit": options.commit or current_commit(),
-            "date": date.today().isoformat(),
-            "seconds": round(time.monotonic() - start),
-        }
-        results.save(options.output, run, cases)
+        results.save(options.output, results.describe_run(options.commit, start), cases)
     print_table([results.Case(**case) for case in cases])
     if failures:
         raise SystemExit("\n".join(["incomplete:", *failures]))

@@ -1,4 +1,4 @@
-"""Checks each provider's output on one case, then takes the four measures."""
+"""Checks each provider's output on one case, then takes the measures."""
 
 import gc
 import sys
@@ -49,8 +49,6 @@ def warm_up(workload: Workload) -> None:
     torch._dynamo.config.automatic_dynamic_shapes = False
     for tokens in sorted({min(max(workload.tokens), 1024), min(workload.tokens)}, reverse=True):
         valid_providers(workload, workload.providers(), tokens, "cuda")
-        for call in workload.one_call(workload.buffers(tokens, "cuda")).values():
-            call()
     if workload.between_gemms:
         replace(workload, pdl=False).op("cuda")
     torch.cuda.empty_cache()
@@ -101,7 +99,6 @@ def _measure(workload: Workload, tokens: int, blocks: int) -> dict[str, Any]:
     # Eager PyTorch is many kernels a call and never near the best, so a shorter graph serves.
     calls[EAGER] = calls[EAGER][: max(1, launches // 10)]
     first = {name: bound[0] for name, bound in calls.items()}
-    eager_calls = first | workload.one_call(sets[0])
     calls |= _limits(size, launches)
     captures = 3 if tokens <= MAX_DECODE_TOKENS else 1
     timers = {
@@ -111,9 +108,6 @@ def _measure(workload: Workload, tokens: int, blocks: int) -> dict[str, Any]:
         },
         "cold": {name: timing.gpu_timer(bound, cold=True) for name, bound in calls.items()},
         "replay": {name: timing.replay_timer(call) for name, call in first.items()},
-        "host": {
-            name: timing.host_timer(call, min(20, len(calls.get(name, sets)))) for name, call in eager_calls.items()
-        },
     }
     case = {"suite": workload.suite, "label": workload.label, "tokens": tokens, "bytes": size, "left_out": left_out}
     for kind, group in timers.items():

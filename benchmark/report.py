@@ -1,4 +1,4 @@
-"""Write docs/performance.md, its plots and the README's headline from benchmark/results.json."""
+"""Write docs/performance.md, its plots and the README's headline from benchmark/results/."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmark import plots, results, targets
 from benchmark.results import Case, mean_speedup
-from benchmark.workload import ALLOCATION, COPY, HUGE, ONE_CALL, OURS, WITHOUT_PDL
+from benchmark.workload import COPY, HUGE, OURS, WITHOUT_PDL
 
 ROOT = Path(__file__).parents[1]
 HEADLINE = re.compile(r"(?<=<!-- headline -->\n).*(?=\n<!-- /headline -->)", re.DOTALL)
@@ -107,13 +107,40 @@ def wall_times(cases: Sequence[Case], measure: str) -> str:
             next(group)
             for _, group in groupby((case for case in cases if case.suite == suite), lambda case: case.label)
         ]
-        names = dict.fromkeys(
-            name for case in smallest for name in case.times(measure) if name not in (ALLOCATION, ONE_CALL)
-        )
+        names = dict.fromkeys(name for case in smallest for name in case.times(measure))
         medians = {name: results.median_time(smallest, measure, name) for name in names}
         ours = medians.pop(OURS)
         rows.append([title, f"{ours:.1f}", ", ".join(f"{name} {time:.1f}" for name, time in medians.items())])
     return table(["Suite", "Ours", "Peers"], rows)
+
+
+def host_calls(host: dict[str, Any]) -> str:
+    titles = {(suite, ours): title for title, suite, ours, _ in targets.HOST_CALLS}
+    rows = []
+    for suite, calls in host["calls"].items():
+        for name in sorted(calls, key=lambda name: (suite, name) not in titles):
+            rows.append(
+                [TITLES[suite], titles.get((suite, name), name), *(f"{time:.1f}" for time, _ in calls[name].values())]
+            )
+    return table(["Op", "Call", *host["calls"]["rope"][OURS]], rows)
+
+
+def starts(host: dict[str, Any]) -> str:
+    rows = [
+        [title, f"{host['starts'][kind]['prepare']:.3f}", f"{host['starts'][kind]['first_result']:.1f}"]
+        for kind, title in (("cold", "Empty"), ("cached", "Filled by an earlier process"))
+    ]
+    return table(["Disk cache", "`prepare` with no table, s", "From the process's start to its first result, s"], rows)
+
+
+def provenance(runs: dict[str, dict[str, Any]]) -> str:
+    """A line for each run, with the results that it gave."""
+    lines: dict[str, list[str]] = {}
+    for name, run in runs.items():
+        versions = ", ".join(f"{package} {version}" for package, version in run["versions"].items())
+        line = f"an {run['device']}, on {run['date']}, at commit `{run['commit']}`. CUDA {run['cuda']}, {versions}."
+        lines.setdefault(line, []).append(name)
+    return "\n".join(f"- {', '.join(names)}: {line}" for line, names in lines.items())
 
 
 def scaling(cases: Sequence[Case]) -> str:
@@ -140,18 +167,23 @@ def every_case(cases: Sequence[Case]) -> str:
     return "\n\n".join(sections)
 
 
-def page(run: dict[str, Any], cases: Sequence[Case]) -> str:
-    verdicts = [[each.target, each.measured, "met" if each.met else "**missed**"] for each in targets.verdicts(cases)]
+def page(runs: dict[str, dict[str, Any]], cases: Sequence[Case], host: dict[str, Any]) -> str:
+    judged = [*targets.verdicts(cases), *targets.host_verdicts(host)]
+    verdicts = [[each.target, each.measured, "met" if each.met else "**missed**"] for each in judged]
     left_out = {(case.suite, case.label, *reason): None for case in cases for reason in case.left_out.items()}
     return Template(Path(__file__).with_name("performance.template.md").read_text(encoding="utf-8")).substitute(
-        run | {"versions": ", ".join(f"{name} {version}" for name, version in run["versions"].items())},
+        runs=provenance(runs | {"host": host["run"]}),
         cases=len(cases),
         summary=summary(cases),
         targets=table(["Target", "Measured", ""], verdicts),
         losses=losses(cases),
         below_copy=below_copy(cases),
         gemms=between_gemms(cases),
-        host=wall_times(cases, "host"),
+        host=host_calls(host),
+        many_calls=host["many_calls"]["calls"],
+        growth=f"{host['many_calls']['growth_kib']:.0f}",
+        slowest=f"{host['many_calls']['slowest_ms']:.2f}",
+        starts=starts(host),
         replay=wall_times(cases, "replay"),
         scaling=scaling(cases),
         every_case=every_case(cases),
@@ -160,16 +192,21 @@ def page(run: dict[str, Any], cases: Sequence[Case]) -> str:
 
 
 def documents() -> dict[Path, str]:
-    run, cases = results.load(results.CURRENT)
+    runs, cases = results.load(results.CURRENT)
     readme = HEADLINE.sub(lambda _: headline(cases), (ROOT / "README.md").read_text(encoding="utf-8"))
-    return {ROOT / "docs" / "performance.md": page(run, cases), ROOT / "README.md": readme}
+    return {
+        ROOT / "docs" / "performance.md": page(runs, cases, results.read(results.CURRENT, "host")),
+        ROOT / "README.md": readme,
+    }
 
 
 def main() -> None:
     try:
         written = documents()
     except (KeyError, ValueError) as error:
-        raise SystemExit(f"{results.CURRENT} must hold a whole run with every peer installed: {error!r}") from error
+        raise SystemExit(
+            f"{results.CURRENT} must hold a whole run of each op with every peer installed: {error!r}"
+        ) from error
     for path, text in written.items():
         path.write_text(text, encoding="utf-8")
     _, cases = results.load(results.CURRENT)

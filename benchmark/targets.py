@@ -1,11 +1,11 @@
 """The project's speed targets, each judged from one run's results."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from benchmark.results import Case, mean_speedup, median_time
+from benchmark.results import Case, mean_speedup
 from benchmark.suites.activation import COMMON_GATES
-from benchmark.workload import ALLOCATION, COPY, ONE_CALL, OURS
+from benchmark.workload import COPY, OURS
 
 NOISE = 0.98
 LARGE_BYTES = 32e6
@@ -20,6 +20,17 @@ GROUPS: dict[str, tuple[Callable[[Case], bool], float | None]] = {
     "Other activations": (lambda case: case.suite == "activation" and case.label.split()[0] not in COMMON_GATES, 1.25),
     "Norm + RoPE + cache": (lambda case: case.suite == "fused", None),
 }
+
+
+# What is timed on the host: its title, its suite, its provider, and the one that it replaces.
+HOST_CALLS = [
+    ("`RoPEForward.execute`", "rope", OURS, "vLLM"),
+    ("`rk.rotary_embedding`", "rope", "rk.rotary_embedding", "vLLM"),
+    ("`FusedRoPEForward.execute`", "fused", OURS, "vLLM"),
+    ("`ActivationForward.execute`", "activation", OURS, "vLLM"),
+    ("`rk.silu_and_mul` with `out`", "activation", "rk.silu_and_mul", "vLLM"),
+    ("`rk.silu_and_mul`, allocating", "activation", "rk.silu_and_mul, allocating", "vLLM, allocating"),
+]
 
 
 class Verdict(NamedTuple):
@@ -66,7 +77,6 @@ def verdicts(cases: Sequence[Case]) -> Iterator[Verdict]:
     ratios = [copied.times()[OURS] / in_place.times()[OURS] for copied, in_place in pairs]
     yield _at_least("Tail 64 × 512 at prefill, in place against out of place", 5, ratios)
     yield _between_gemms(cases)
-    yield from _host_verdicts(cases)
 
 
 def _at_least(what: str, target: float, ratios: Sequence[float]) -> Verdict:
@@ -82,17 +92,14 @@ def _between_gemms(cases: Sequence[Case]) -> Verdict:
     return Verdict("Between GEMMs: no slower than the best peer", measured, ahead == len(excesses))
 
 
-def _host_verdicts(cases: Sequence[Case]) -> Iterator[Verdict]:
-    small = [case for case in cases if case.tokens <= 1024]
-    ours, flashinfer, vllm = (median_time(named(small, LLAMA), "host", name) for name in (OURS, "FlashInfer", "vLLM"))
-    measured = f"{ours:.1f} µs; FlashInfer {flashinfer:.1f}, vLLM {vllm:.1f}"
-    yield Verdict("Host time of RoPE's `execute`: less than FlashInfer's", measured, ours < flashinfer)
-    extra = {}
-    for suite in ("rope", "vision", "tail", "activation"):
-        chosen = [case for case in small if case.suite == suite and ONE_CALL in case.host]
-        whole, *parts = (median_time(chosen, "host", name) for name in (ONE_CALL, OURS, ALLOCATION))
-        extra[suite] = whole - sum(parts)
-    measured = ", ".join(f"{suite} {time:.1f}" for suite, time in extra.items())
+def host_verdicts(host: dict[str, Any]) -> Iterator[Verdict]:
+    for title, suite, ours, peer in HOST_CALLS:
+        calls = host["calls"][suite]
+        worst = max(calls[ours][state][0] / calls[peer][state][0] for state in calls[ours])
+        yield Verdict(f"Host time of {title}: at most 1.2× that of {peer}", f"{worst:.2f}× at worst", worst <= 1.2)
+    cold, cached = host["starts"]["cold"], host["starts"]["cached"]
     yield Verdict(
-        "A one-call function: at most 5 µs over `execute` and its allocation", measured, max(extra.values()) <= 5
+        "`prepare` from the cache: under 50 ms", f"{1e3 * cached['prepare']:.0f} ms", cached["prepare"] < 0.05
     )
+    share = cached["first_result"] / cold["first_result"]
+    yield Verdict("A second process's first result: half a cold one's time", f"{share:.0%}", share <= 0.5)

@@ -58,23 +58,13 @@ def replay_timer(call: Work) -> Timer:
     """Wall time to replay a graph of one call and wait for it."""
     graph = capture([call])
 
-    def replay() -> None:
+    def sample() -> Callable[[], float]:
         graph.replay()
         torch.cuda.synchronize()
-
-    return host_timer(replay, 1)
-
-
-def host_timer(call: Work, repeats: int) -> Timer:
-    """Host time of an eager call, which does not wait for the GPU."""
-
-    def sample() -> Callable[[], float]:
-        torch.cuda.synchronize()
-        call()
         start = time.perf_counter()
-        for _ in range(repeats):
-            call()
-        elapsed = 1e6 * (time.perf_counter() - start) / repeats
+        graph.replay()
+        torch.cuda.synchronize()
+        elapsed = 1e6 * (time.perf_counter() - start)
         return lambda: elapsed
 
     return sample

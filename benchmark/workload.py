@@ -13,8 +13,8 @@ from torch import Tensor
 import rope_kernels as rk
 
 OURS, COPY, EMPTY = "rope_kernels", "copy", "empty launch"
-WITHOUT_PDL, ONE_CALL, ALLOCATION = "rope_kernels, pdl=False", "one-call function", "allocation"
-NOT_PEERS = (OURS, COPY, EMPTY, WITHOUT_PDL, ONE_CALL, ALLOCATION)
+WITHOUT_PDL = "rope_kernels, pdl=False"
+NOT_PEERS = (OURS, COPY, EMPTY, WITHOUT_PDL)
 COMPILED, EAGER = "torch.compile", "eager"
 DTYPE = torch.bfloat16
 TABLE_ROWS = 32768
@@ -64,8 +64,8 @@ class Workload(ABC):
         """The formula's further inputs: those with a leading token axis, then the others."""
         return (), ()
 
-    def one_call(self, buffers: Buffers) -> dict[str, Callable[[], object]]:
-        """The one-call function that does this job, if there is one, and apart from it the allocation it makes."""
+    def host_calls(self) -> dict[str, Provider]:
+        """Further ways to do the job, which differ only on the host."""
         return {}
 
     def op(self, device: torch.device | str) -> Any:

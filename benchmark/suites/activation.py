@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch.nn.functional import gelu, relu, silu
 
 import rope_kernels as rk
 from benchmark import peers
-from benchmark.workload import ALLOCATION, ONE_CALL, Buffers, Call, Provider, Workload, random, returning, unwritten
+from benchmark.workload import Buffers, Call, Provider, Workload, random, returning, unwritten
 
 # Every CUDA peer has these three.
 COMMON_GATES = ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul")
@@ -72,9 +71,17 @@ class Activation(Workload):
     def ours(self, buffers: Buffers) -> Call:
         return returning([buffers.out], self.op(buffers.x.device).execute, buffers.x, out=buffers.out)
 
-    def one_call(self, buffers: Buffers) -> dict[str, Callable[[], object]]:
-        function = partial(getattr(rk, self.name), buffers.x, **dict(self.parameters))
-        return {ONE_CALL: function, ALLOCATION: partial(buffers.x.new_empty, buffers.out.shape)}
+    def host_calls(self) -> dict[str, Provider]:
+        function = getattr(rk, self.name)
+        return {
+            f"rk.{self.name}": lambda buffers: returning([buffers.out], function, buffers.x, out=buffers.out),
+            f"rk.{self.name}, allocating": lambda buffers: returning([], function, buffers.x),
+            "vLLM, allocating": self.vllm_allocating,
+        }
+
+    def vllm_allocating(self, buffers: Buffers) -> Call:
+        kernel = getattr(peers.vllm_ops(), self.name)
+        return returning([], lambda x: kernel(x.new_empty((*x.shape[:-1], x.shape[-1] // 2)), x), buffers.x)
 
     def peers(self) -> dict[str, Provider]:
         found: dict[str, Provider] = {} if self.name == "swiglustep_and_mul" else {"vLLM": self.vllm}

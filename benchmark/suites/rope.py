@@ -1,8 +1,7 @@
 """Text RoPE, in place on the Q and K views of packed QKV."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +10,6 @@ from torch import Tensor
 import rope_kernels as rk
 from benchmark import peers
 from benchmark.workload import (
-    ONE_CALL,
     TABLE_ROWS,
     Buffers,
     Call,
@@ -93,17 +91,13 @@ class Rope(Workload):
         q, k = self.split(buffers.x)
         return returning((q, k), self.op(q.device).execute, q, k, positions=buffers.positions, q_out=q, k_out=k)
 
-    def one_call(self, buffers: Buffers) -> dict[str, Callable[[], object]]:
-        if self.mrope_section:
-            return {}
-        arguments: tuple[Any, ...] = (
-            buffers.positions,
-            *self.split(buffers.x),
-            self.head_dim,
-            buffers.table,
-            not self.interleaved,
-        )
-        return {ONE_CALL: partial(rk.rotary_embedding, *arguments)}
+    def host_calls(self) -> dict[str, Provider]:
+        return {"rk.rotary_embedding": self.one_call}
+
+    def one_call(self, buffers: Buffers) -> Call:
+        q, k = self.split(buffers.x)
+        arguments = (buffers.positions, q, k, self.head_dim, buffers.table, not self.interleaved)
+        return returning((q, k), rk.rotary_embedding, *arguments)
 
     def peers(self) -> dict[str, Provider]:
         return {} if self.mrope_section else {"vLLM": self.vllm, "SGLang": self.sglang, "FlashInfer": self.flashinfer}

@@ -1,8 +1,8 @@
 """DeepSeek V4.1's tail RoPE: out of place from per-token angles, and in place by position."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,8 +11,6 @@ from torch import Tensor
 import rope_kernels as rk
 from benchmark import peers
 from benchmark.workload import (
-    ALLOCATION,
-    ONE_CALL,
     TABLE_ROWS,
     Buffers,
     Call,
@@ -71,15 +69,6 @@ class Tail(Workload):
     def ours(self, buffers: Buffers) -> Call:
         x, out = self.as_heads(buffers.x), self.as_heads(buffers.out)
         return returning([out], self.op(x.device).execute, x, out=out, cos=buffers.cos, sin=buffers.sin)
-
-    def one_call(self, buffers: Buffers) -> dict[str, Callable[[], object]]:
-        if "out" not in vars(buffers):
-            return {}
-        x = self.as_heads(buffers.x)
-        return {
-            ONE_CALL: partial(rk.tail_rope, x, buffers.cos, buffers.sin, inverse=self.inverse),
-            ALLOCATION: partial(torch.empty_like, x),
-        }
 
     def peers(self) -> dict[str, Provider]:
         return {"cuDNN": self.cudnn}

@@ -1,6 +1,6 @@
 """Vision RoPE on the Q and K views of packed QKV."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import product
@@ -13,8 +13,6 @@ from torch import Tensor
 import rope_kernels as rk
 from benchmark import peers
 from benchmark.workload import (
-    ALLOCATION,
-    ONE_CALL,
     Buffers,
     Call,
     Provider,
@@ -73,15 +71,6 @@ class Vision(Workload):
         q_out, k_out = (q, k) if self.in_place else buffers.out
         angles = {"positions": buffers.positions} if self.by_position else {"freqs_cis": buffers.freqs_cis}
         return returning((q_out, k_out), self.op(q.device).execute, q, k, q_out=q_out, k_out=k_out, **angles)
-
-    def one_call(self, buffers: Buffers) -> dict[str, Callable[[], object]]:
-        if self.in_place or self.by_position:
-            return {}
-        q, k = self.split(buffers.x)
-        return {
-            ONE_CALL: partial(rk.vision_rope, q, k, buffers.freqs_cis),
-            ALLOCATION: lambda: (torch.empty_like(q), torch.empty_like(k)),
-        }
 
     def peers(self) -> dict[str, Provider]:
         if self.layout != "moonvit":

@@ -26,20 +26,24 @@ def require_separate(views: Mapping[str, "View"], outputs: Mapping[str, Sequence
         outputs: For each output's name, the names of the inputs that it may replace.
     """
     others = {name: view for name, view in views.items() if view.end is not None and name not in outputs}
+    settled: set[str] = set()
     for name, replaced in outputs.items():
         out = views.get(name)
         if out is None or out.end is None:
             continue
         if not is_injective(out.axes, out.dtype.itemsize):
             raise ValueError(f"{name} must not overlap itself, got {out.layout}")
-        same = [source for source in replaced if source in others and is_same(out, others[source])]
+        same = [source for source in replaced if source in others.keys() - settled and is_same(out, others[source])]
+        # An input that is written in place has been compared with the other inputs already.
+        skipped = {*same, *settled} if same else set()
         for other_name, other in others.items():
-            if other_name not in same and not are_apart(out, other):
+            if other_name not in skipped and not are_apart(out, other):
                 raise ValueError(
                     f"{name} overlaps {other_name}: an output must be exactly its own input, "
                     "or share no element with any other argument"
                 )
-        if not same:  # in place, the input already stands for it
+        settled.update(same)
+        if not same:
             others[name] = out
 
 
@@ -66,7 +70,7 @@ def is_injective(axes: Axes, itemsize: int) -> Index:
 
     def reasons() -> Iterator[Index]:
         span, nested = itemsize, []
-        for size, stride in sorted(axes, key=lambda axis: concrete(axis[1])):
+        for size, stride in sorted(axes, key=lambda axis: concrete(axis[::-1])):
             nested.append(any_of([stride >= span, size == 1]))
             span = span + (size - 1) * stride
         yield all_of(nested)

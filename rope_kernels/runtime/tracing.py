@@ -7,6 +7,7 @@ buffers that the outputs are views of, with each view's place as integers.
 
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from rope_kernels.runtime.description import describe, name_of, resolve, restore
 NAMESPACE = "rope_kernels"
 # Each is an argument of its own, since Inductor copies every tensor of a list if it must copy one.
 MAX_BUFFERS = 8
+COMPLEX_MARK = "*"
 
 _library = torch.library.Library(NAMESPACE, "FRAGMENT")
 _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
@@ -64,8 +66,8 @@ def define_op(schema: str, run: Callable[..., Any], allocate: Callable[..., Any]
     _library.impl(name, allocate, "Meta")
 
 
-def define_writer(schema: str, trace: Callable[..., None]) -> None:
-    """One that writes its arguments, and so must `emit`. A graph holds what it emits."""
+def define_composite(schema: str, trace: Callable[..., Any]) -> None:
+    """One that a graph replaces by what it calls. An op that writes its arguments must be this, and `emit`."""
     _library.impl(_library.define(schema, tags=_TAGS), trace, "CompositeImplicitAutograd")
 
 
@@ -75,6 +77,10 @@ def _call(outputs: list[Tensor], inputs: list[Tensor], names: str, called: str) 
         return
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+    # Inductor cannot lower a write that has a complex argument, so that travels as pairs of reals.
+    marks = [COMPLEX_MARK * tensor.is_complex() for tensor in (*outputs, *inputs)]
+    names = " ".join(name + mark for name, mark in zip_longest(names.split(), marks, fillvalue=""))
+    inputs = [torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor for tensor in inputs]
     # A view whose base torch does not record, as after `detach` or a view as another dtype, is written through a copy.
     untracked = {id(out): out for out in outputs if not base(out).is_base_tensor()}
     copies = {key: out.clone() for key, out in untracked.items()}
@@ -104,8 +110,9 @@ def _write(
         if buffer.storage_offset() and buffer.data_ptr() != original.data_ptr():
             buffer.copy_(original)
     if called:
-        tensors = dict.fromkeys(names.split())
-        tensors.update(zip(tensors, Spelling(buffers, others, places).tensors(), strict=False))
+        tensors = {}
+        for name, tensor in zip_longest(names.split(), Spelling(buffers, others, places).tensors()):
+            tensors[name.rstrip(COMPLEX_MARK)] = torch.view_as_complex(tensor) if COMPLEX_MARK in name else tensor
         _callee(called)(tensors)
 
 
@@ -115,7 +122,7 @@ def _callee(called: str) -> Any:
     return resolve(factory)(*arguments)
 
 
-define_writer("call(Tensor(a!)[] outputs, Tensor[] inputs, str names, str called) -> ()", _call)
+define_composite("call(Tensor(a!)[] outputs, Tensor[] inputs, str names, str called) -> ()", _call)
 define_op(
     "write(Tensor[] originals, Tensor[] others, SymInt[] places, str names, str called, "
     + ", ".join(f"Tensor(a{index}!)? buffer{index}=None" for index in range(MAX_BUFFERS))

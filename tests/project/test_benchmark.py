@@ -1,12 +1,14 @@
 """The benchmark's bookkeeping. No test here asserts a speed."""
 
 import json
+import shutil
+from itertools import islice
 
 import pytest
 import torch
 
 from benchmark import __main__ as command
-from benchmark import measure, plots, report, results, timing
+from benchmark import host, measure, plots, report, results, timing
 from benchmark.suites import SUITES
 from benchmark.workload import COPY, EAGER, EMPTY, OURS
 from tests.support.processes import run_python
@@ -35,7 +37,7 @@ def test_wrong_and_missing_providers_are_left_out(workload):
 def test_a_ratio_is_against_the_fastest_peer():
     warm = {OURS: [2.0, 0], "slow": [9.0, 0], "fast": [3.0, 0], COPY: [1.0, 0], EMPTY: [0.5, 0]}
     cold = warm | {"slow": [1.0, 0]}
-    decode, prefill = (results.Case("rope", "case", tokens, 1, {}, warm, cold, {}, {}) for tokens in (128, 129))
+    decode, prefill = (results.Case("rope", "case", tokens, 1, {}, warm, cold, {}) for tokens in (128, 129))
     assert (decode.fastest_peer(), decode.speedup()) == ("fast", 1.5)
     assert (prefill.fastest_peer(), prefill.speedup()) == ("slow", 0.5)
     assert "**0.50×**" in report.losses([prefill])
@@ -61,6 +63,23 @@ def test_bad_options(arguments, message, capsys):
     assert message in capsys.readouterr().err
 
 
+def test_retiming_one_op_leaves_the_others(tmp_path):
+    shutil.copytree(results.CURRENT, tmp_path, dirs_exist_ok=True)
+    runs, cases = results.load(tmp_path)
+    results.save(tmp_path, {"commit": "newer"}, [vars(case) for case in cases if case.suite == "tail"])
+    assert results.load(tmp_path) == (runs | {"tail": {"commit": "newer"}}, cases)
+
+
+def test_the_host_states_are_what_they_say():
+    buffers = SUITES["rope"][0].buffers(host.ROWS, "cpu")
+    calls = (1 + host.BLOCKS) * host.CALLS
+    seen = []
+    for state in host.STATES:
+        windows = list(islice(host.calls_of(lambda window: window.x, buffers, state), calls))
+        seen.append((len({x.data_ptr() for x in windows}), len({len(x) for x in windows})))
+    assert seen == [(1, 1), (calls, 1), (calls, calls)]
+
+
 def test_the_results_cover_the_suites():
     _, cases = results.load(results.CURRENT)
     expected = [(workload.label, tokens) for workload in WORKLOADS for tokens in workload.tokens]
@@ -81,4 +100,4 @@ def test_one_case_end_to_end(tmp_path):
     stored = json.loads(output.read_text())
     assert stored["run"]["device"] == torch.cuda.get_device_name()
     (case,) = stored["cases"]
-    assert all(OURS in case[kind] for kind in ("warm", "cold", "replay", "host", "gemms"))
+    assert all(OURS in case[kind] for kind in ("warm", "cold", "replay", "gemms"))

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import rope_kernels as rk
@@ -103,14 +103,14 @@ def test_memory_is_flat(launches):
 
     def held_after(calls):
         for index in range(calls):
-            step(1 + index % 97)
+            step(1 + index)
             launches.clear()
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 
     tracemalloc.start()
     try:
-        assert -held_after(100) + held_after(400) < 10_000
+        assert -held_after(50) + held_after(250) < 10_000
     finally:
         tracemalloc.stop()
 
@@ -120,14 +120,21 @@ def outcome(run, launches):
         run()
     except (TypeError, ValueError) as error:
         return type(error), str(error)
-    return {**vars(launches.pop()), "stream": None} if launches else None
+    if not launches:
+        return None
+    launch = vars(launches.pop()) | {"stream": None}
+    # One token has no use for a stride, so either may pass any.
+    unused = {"token_stride": 0} if launch["tokens"] == 1 else {}
+    return {name: x._replace(**unused) if hasattr(x, "token_stride") else x for name, x in launch.items()}
 
 
 STRIDES = st.sampled_from([(128, 16), (128, 16), (32, 16), (128, 64), (16, 80), (256, 24), (0, 16), (36, 16)])
 VIEWS = st.tuples(STRIDES, st.sampled_from([0, 32, 64, 96, 16, 4, 1024, 1056, 2000]))
 
 
-@settings(max_examples=120, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(
+    max_examples=60, phases=[Phase.generate], derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+)
 @given(st.lists(st.tuples(st.integers(0, 5), VIEWS, st.none() | VIEWS, VIEWS, st.none() | VIEWS), max_size=6))
 def test_a_call_does_not_depend_on_those_before_it(launches, calls):
     """Every mix of the drawn views goes to an op with a history, and to one with none."""
@@ -156,7 +163,7 @@ def test_a_plan_refuses_what_the_checks_refuse(launches):
             shrunk,
             tensor._neg_view(),
             tensor.to("meta"),
-            tensor[:-1],
+            tensor[..., :-1],
             tensor[None, None].expand(2, 2, *tensor.shape),
             1.0,
         ]

@@ -1,14 +1,20 @@
 """`apply_rotary_pos_emb`, and its gradient."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from rope_kernels.checks.options import integer
 from rope_kernels.checks.views import require_floats, require_shape, require_tensor
 from rope_kernels.ops.batched.op import BatchedRoPEForward
+from rope_kernels.runtime import tracing
 from rope_kernels.runtime.dispatch import Binding, function
+
+Run = Callable[..., None]
 
 
 def apply_rotary_pos_emb(
@@ -54,34 +60,37 @@ def apply_rotary_pos_emb(
     for name, tensor in (("q", q), ("k", k)):
         if not isinstance(tensor, Tensor):
             require_tensor(name, tensor)
-    options = (unsqueeze_dim, interleaved, False, pdl)
-    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad):
-        angles = require_tensor("cos", cos), require_tensor("sin", sin)
-        q_out, k_out = _Rotation.apply(q, k, *angles, *options)  # type: ignore[no-untyped-call]
-        return q_out, k_out
-    return _rotated(q, k, cos, sin, *options)
+    if not (torch.is_grad_enabled() and (q.requires_grad or k.requires_grad)):
+        return _rotated(_batched.call, q, k, cos, sin, unsqueeze_dim, interleaved, False, pdl)
+    # Dynamo does not let a backward pass read strides, so it records an op, and AOTAutograd traces what is inside.
+    rotate = torch.ops.rope_kernels.apply_rotary_pos_emb if is_compiling() else partial(_tracked, _batched.call)
+    q_out, k_out = rotate(q, k, require_tensor("cos", cos), require_tensor("sin", sin), unsqueeze_dim, interleaved, pdl)
+    return q_out, k_out
+
+
+def _tracked(run: Run, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, axis: int, interleaved: bool, pdl: bool) -> Any:
+    return _Rotation.apply(run, q, k, cos, sin, (axis, interleaved, False, pdl))  # type: ignore[no-untyped-call]
 
 
 class _Rotation(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, axis: int, interleaved: bool, inverse: bool, pdl: bool
-    ) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, run: Run, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, options: Any) -> Any:
+        axis, interleaved, inverse, pdl = options
         ctx.save_for_backward(cos, sin)
-        ctx.opposite = (axis, interleaved, not inverse, pdl)
-        return _rotated(q, k, cos, sin, axis, interleaved, inverse, pdl)
+        ctx.run, ctx.opposite = run, (axis, interleaved, not inverse, pdl)
+        return _rotated(run, q, k, cos, sin, *options)
 
     @staticmethod
-    def backward(ctx: Any, q_grad: Tensor, k_grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, q_grad: Tensor, k_grad: Tensor) -> Any:
         # A sum's gradient is one expanded number, which the kernel cannot read in vectors.
         grads = [grad if grad.stride(-1) == 1 else grad.contiguous() for grad in (q_grad, k_grad)]
-        rotate: Any = _Rotation.apply if torch.is_grad_enabled() else _rotated
-        return *rotate(*grads, *ctx.saved_tensors, *ctx.opposite), *[None] * 6
+        rotated = _Rotation.apply(ctx.run, *grads, *ctx.saved_tensors, ctx.opposite)  # type: ignore[no-untyped-call]
+        return None, *rotated, None, None, None
 
 
-def _rotated(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *options: int) -> tuple[Tensor, Tensor]:
+def _rotated(run: Run, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *options: int) -> tuple[Tensor, Tensor]:
     q_out, k_out = torch.empty_like(q), torch.empty_like(k)
-    _batched.call({"q": q, "k": k, "cos": cos, "sin": sin, "q_out": q_out, "k_out": k_out}, *options)
+    run({"q": q, "k": k, "cos": cos, "sin": sin, "q_out": q_out, "k_out": k_out}, *options)
     return q_out, k_out
 
 
@@ -112,3 +121,10 @@ def _batched(views: Any, axis: int, interleaved: bool, inverse: bool, pdl: bool)
     }
     sources = {name: name for name in ("q", "q_out", "k", "k_out", "sin")} | {"table": "cos"}
     return Binding("apply_rotary_pos_emb", BatchedRoPEForward, options, sources, arrange)
+
+
+tracing.define_composite(
+    "apply_rotary_pos_emb(Tensor q, Tensor k, Tensor cos, Tensor sin, int unsqueeze_dim, bool interleaved, bool pdl) "
+    "-> (Tensor, Tensor)",
+    partial(_tracked, _batched.trace),
+)

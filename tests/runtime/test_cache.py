@@ -1,0 +1,190 @@
+"""The disk cache of compiled kernels, and what the DSL and the driver can do wrong."""
+
+import ctypes
+import os
+import subprocess
+import sys
+import tempfile
+import warnings
+from unittest import mock
+
+import pytest
+
+import rope_kernels as rk
+from rope_kernels.runtime import cache, compiler, driver
+from tests.support.processes import ROOT, run_python
+
+CODE = ("the PTX", b"\x7fELF\0code")
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("ROPE_KERNELS_CACHE", str(tmp_path / "kernels"))
+    monkeypatch.setattr(compiler, "_artifacts", {})
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "rope_kernels")
+        yield tmp_path / "kernels"
+
+
+def builds(variant="variant"):
+    """Whether fetching it had to build it."""
+    build = mock.Mock(return_value=CODE)
+    assert cache.fetch(variant, build) == CODE
+    return build.called
+
+
+def test_a_second_process_needs_no_dsl(folder, device):
+    program = (
+        "import sys\n"
+        "from tests.support.geometries import EVERY_OP\n"
+        f"EVERY_OP['activation'].call(4, {device!r}).check()\n"
+        "print(hash(tuple(len(each.cubin) for each in EVERY_OP['activation'].construct().compile('sm_90a'))))\n"
+        "print('cutlass' in sys.modules)"
+    )
+    (first, compiled), (second, compiled_again) = (run_python("-c", program).split() for _ in range(2))
+    assert (second, compiled, compiled_again) == (first, "True", "False")
+    assert folder.stat().st_mode & 0o777 == 0o700
+
+
+def test_eight_ranks_start_at_once(folder):
+    """Each stores and reads the same entries, over and over, and must never see a part of one."""
+    program = (
+        "import importlib.util, sys, types\n"
+        "for name in ('rope_kernels', 'rope_kernels.runtime'):\n"  # without torch, which is slow to import
+        "    sys.modules[name] = types.ModuleType(name); sys.modules[name].__path__ = [name.replace('.', '/')]\n"
+        "from rope_kernels.runtime import cache\n"
+        "code = ('ptx' * 50000, b'cubin' * 50000)\n"
+        "for turn in range(100):\n"
+        "    assert cache.fetch(str(turn), lambda: code) == code\n"
+        "    assert cache.fetch(str(turn), lambda: None) == code"
+    )
+    ranks = [subprocess.Popen([sys.executable, "-W", "error", "-c", program], cwd=ROOT) for _ in range(8)]
+    assert [rank.wait(300) for rank in ranks] == [0] * 8
+    assert [path.suffix for path in folder.iterdir()] == [".kernel"] * 100
+
+
+def test_a_process_killed_in_mid_write_leaves_no_entry(folder):
+    program = (
+        "import os, pathlib\n"
+        "from rope_kernels.runtime import cache\n"
+        "write = pathlib.Path.write_bytes\n"
+        "pathlib.Path.write_bytes = lambda path, data: (write(path, data[:40]), os.kill(os.getpid(), 9))\n"
+        "cache.fetch('variant', lambda: ('other', b'code' * 100))"
+    )
+    assert subprocess.run([sys.executable, "-c", program], cwd=ROOT).returncode == -9
+    assert [path.suffix for path in folder.iterdir()] == [".partial"]
+    assert (builds(), builds()) == (True, False)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:-1], lambda data: data[:-1] + b"?", bytes.upper]
+)
+def test_a_damaged_entry_is_compiled_again(damage, folder):
+    assert (builds(), builds()) == (True, False)
+    (entry,) = folder.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert (builds(), builds()) == (True, False)
+
+
+def test_an_entry_under_another_name_or_open_to_others_is_not_used(folder):
+    builds("first")
+    (first,) = folder.iterdir()
+    builds("second")
+    (second,) = set(folder.iterdir()) - {first}
+    second.write_bytes(first.read_bytes())
+    first.chmod(0o666)
+    assert (builds("first"), builds("second")) == (True, True)
+
+
+@pytest.mark.parametrize("fault", ["group", "world", "owner", "file", "full"])
+def test_an_unfit_folder_is_not_used_and_warns_once(fault, folder, monkeypatch):
+    folder.touch() if fault == "file" else folder.mkdir()
+    folder.chmod({"group": 0o770, "world": 0o1707}.get(fault, 0o700))
+    if fault == "owner":
+        monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
+    if fault == "full":
+        monkeypatch.setattr("pathlib.Path.write_bytes", mock.Mock(side_effect=OSError(28, "No space left on device")))
+    reason = "cannot be written" if fault in ("file", "full") else "other users can write"
+    with pytest.warns(UserWarning, match=reason) as caught:
+        assert [builds() for _ in range(3)] == [True] * 3
+    assert len(caught) == 1
+    assert fault == "file" or not list(folder.iterdir())
+
+
+def test_where_the_folder_is(folder, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
+    monkeypatch.setenv("ROPE_KERNELS_CACHE", "")
+    assert (builds(), builds(), folder.exists()) == (True, True, False)
+    monkeypatch.delenv("ROPE_KERNELS_CACHE")
+    assert (builds(), builds()) == (True, False)
+    assert len(list((folder / "rope_kernels").iterdir())) == 1
+
+
+def test_the_key_follows_the_source_the_dsl_and_the_driver(folder, monkeypatch):
+    read = type(folder).read_bytes
+    changes = [
+        mock.patch("pathlib.Path.read_bytes", lambda path: read(path) + b"#" * (path.name == "pdl.py")),
+        mock.patch("importlib.metadata.distributions", return_value=[mock.Mock(version="9.9")]),
+        mock.patch.object(driver, "major_version", return_value=99),
+        mock.patch.dict(os.environ, CUTE_DSL_LINEINFO="1"),
+    ]
+    builds()
+    for change in changes:
+        with change, mock.patch.object(cache, "_installation", cache._installation.__wrapped__):
+            assert builds()
+    assert not builds()
+
+
+def test_a_users_formula_is_part_of_the_key(folder, monkeypatch):
+    def scaled(factor):
+        monkeypatch.setattr(compiler, "_artifacts", {})
+        return rk.ActivationForward(rk.activation(lambda m, x: x * factor), width=4).compile("sm_90a")
+
+    first, other = scaled(3.0), scaled(5.0)
+    monkeypatch.setattr(compiler, "_compile", mock.Mock(side_effect=AssertionError("compiled again")))
+    assert first == scaled(3.0) != other
+
+
+def test_a_temporary_folder_with_an_apostrophe(folder, monkeypatch):
+    awkward = folder.with_name("it's {a} folder")
+    awkward.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(awkward))
+    assert rk.ActivationForward("gelu_quick", width=4).compile("sm_90a")
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "sm_100a"])
+def test_the_dsls_own_architecture_does_not_matter(arch, folder, device, monkeypatch):
+    monkeypatch.setenv("CUTE_DSL_ARCH", arch)
+    program = (
+        "from tests.support.geometries import activation\n"
+        f"activation('gelu_new', 4).call(4, {device!r}).check()\n"
+        "print(activation('gelu_new', 4).construct().compile('sm_89')[0].ptx)"
+    )
+    assert ".target sm_89" in run_python("-c", program)
+
+
+def test_the_dsls_errors_say_what_to_do_and_a_retry_works(folder):
+    op = rk.ActivationForward("gelu_quick", width=4)
+    with mock.patch("cutlass.cute.compile", side_effect=KeyError("inner")):
+        with pytest.raises(RuntimeError, match=r"backend='torch'.*inner"):
+            op.compile("sm_90a")
+        assert not list(folder.iterdir())
+    assert op.compile("sm_90a")
+
+
+def test_a_missing_driver_is_named():
+    with mock.patch.object(ctypes, "CDLL", side_effect=OSError("not found")), pytest.raises(RuntimeError, match="path"):
+        driver.library.__wrapped__()
+
+
+@pytest.mark.gpu
+def test_a_failed_load_says_what_to_do_and_a_retry_works(monkeypatch):
+    from tests.support.geometries import activation
+
+    geometry = activation("gelu_quick", 4321)
+    op = geometry.construct()
+    with mock.patch.object(driver.library(), "cuLibraryLoadData", return_value=driver.OUT_OF_MEMORY):
+        with pytest.raises(RuntimeError, match=r"CUDA_ERROR_OUT_OF_MEMORY.*Free some GPU memory"):
+            op.prepare()
+        assert op.backend is None
+    geometry.call(4, "cuda", op=op.prepare()).check()
