@@ -1,0 +1,106 @@
+"""The model's own cos and sin, as the table that the fused op reads. So every scaling and MRoPE stay the model's."""
+
+import copy
+import inspect
+from contextlib import suppress
+from functools import cache
+from typing import Any, Literal, NamedTuple, get_args
+
+import torch
+from torch import Tensor, nn
+
+from rope_kernels.integrations.transformers.probing import BATCH, TOKENS, LeftAlone, noise, probing
+from rope_kernels.integrations.transformers.rewiring import Swap, is_inference, subclass
+from rope_kernels.integrations.transformers.static_cache import Reservation
+
+# Where a row of cos holds each angle for the second time.
+Repeat = Literal["halves", "neighbours", "nowhere"]
+
+
+class Layout(NamedTuple):
+    repeat: Repeat
+    rotary_dim: int
+    dtype: torch.dtype
+
+
+class Angles(tuple[Tensor, Tensor]):
+    """The `(cos, sin)` that a model hands to all its layers, with what they can share for one step."""
+
+    layout: Layout | None = None
+    tokens: tuple[int, int]
+    table: Tensor
+    positions: Tensor
+    reservations: list[Reservation] | None
+
+
+def with_table(cos: Tensor, sin: Tensor, repeat: Repeat, batch: int) -> Angles:
+    """`cos` and `sin` are `[batch or 1, length, width]`."""
+    rows, length = cos.shape[:2]
+    angles = Angles((cos, sin))
+    angles.table = torch.cat([_once(cos, repeat), _once(sin, repeat)], dim=-1).flatten(0, 1)
+    angles.layout = Layout(repeat, angles.table.shape[1], cos.dtype)
+    angles.tokens = (batch, length)
+    angles.positions = torch.arange(rows * length, device=cos.device).repeat(batch // rows)
+    # An eager caller can keep the angles past their step, and change the cache meanwhile.
+    angles.reservations = [] if torch.compiler.is_compiling() else None
+    return angles
+
+
+def random_angles(layout: Layout, device: torch.device) -> Angles:
+    """Real angles would hide a mistake in the slow channels, which hardly turn."""
+    turns = 3 * noise(BATCH, TOKENS, layout.rotary_dim // 2, seed=1)
+    cos, sin = (_repeated(part, layout.repeat).to(device, layout.dtype) for part in (turns.cos(), turns.sin()))
+    return with_table(cos, sin, layout.repeat, BATCH)
+
+
+def swap_embedding(embedding: nn.Module, dtype: torch.dtype) -> tuple[Swap, dict[str | None, Layout]]:
+    """The swap of a rotary embedding, and its layout for each layer type, or under `None` for all."""
+    with probing(embedding):
+        typed = "layer_type" in inspect.signature(embedding.forward).parameters
+        config: Any = getattr(embedding, "config", None)
+        samples = {name: _samples(embedding, dtype, name) for name in (set(config.layer_types) if typed else [None])}
+    parts = [part for sample in samples.values() for part in sample]
+    repeat: Repeat = next(
+        repeat for repeat in get_args(Repeat) if all(torch.equal(_repeated(_once(x, repeat), repeat), x) for x in parts)
+    )
+    layouts = {name: Layout(repeat, 2 * _once(cos, repeat).shape[-1], cos.dtype) for name, (cos, *_) in samples.items()}
+    return Swap(embedding, _embedding_class(type(embedding), repeat), "a table of its cos and sin"), layouts
+
+
+def _samples(embedding: nn.Module, dtype: torch.dtype, layer_type: str | None) -> list[Tensor]:
+    """Its cos and sin for each form of positions that it takes: text, or three or four axes that differ."""
+    device = next(embedding.buffers(), noise()).device
+    x, samples = noise(BATCH, TOKENS, 8).to(device, dtype), []
+    for axes in ((), (3,), (4,)):
+        positions = (100 * noise(*axes, BATCH, TOKENS)).abs().long().to(device)
+        with suppress(RuntimeError, IndexError, ValueError):
+            # A copy, since dynamic scalings remember the positions that they have seen.
+            result = copy.deepcopy(embedding).forward(x, positions, *([layer_type] if layer_type else []))
+            if isinstance(result, tuple) and [part.shape[:-1] for part in result] == [(BATCH, TOKENS)] * 2:
+                samples += result
+    if not samples:
+        raise LeftAlone("it gives no cos and sin of shape [batch, length, width]")
+    return samples
+
+
+@cache
+def _embedding_class(stock: type[nn.Module], repeat: Repeat) -> type[nn.Module]:
+    def forward(self: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        cos, sin = stock.forward(self, x, *args, **kwargs)
+        if is_inference(self, cos.device) and cos.dim() == 3 and cos.numel():
+            return with_table(cos, sin, repeat, x.shape[0] if cos.shape[0] == 1 else cos.shape[0])
+        return cos, sin
+
+    return subclass(stock, forward=forward)
+
+
+def _once(x: Tensor, repeat: Repeat) -> Tensor:
+    if repeat == "halves":
+        return x[..., : x.shape[-1] // 2]
+    return x[..., ::2] if repeat == "neighbours" else x
+
+
+def _repeated(x: Tensor, repeat: Repeat) -> Tensor:
+    if repeat == "halves":
+        return torch.cat([x, x], dim=-1)
+    return x.repeat_interleave(2, dim=-1) if repeat == "neighbours" else x

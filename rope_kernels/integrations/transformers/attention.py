@@ -1,0 +1,167 @@
+"""Finds how much of an attention layer's prologue the fused op can take, and checks that swap."""
+
+from collections.abc import Mapping
+from functools import cache
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import rope_kernels as rk
+from rope_kernels.integrations.transformers.angles import Layout, random_angles
+from rope_kernels.integrations.transformers.observing import Event, Rig, Trace, same_heads
+from rope_kernels.integrations.transformers.probing import (
+    BATCH,
+    CPU,
+    TOKENS,
+    LeftAlone,
+    hidden_states,
+    noise,
+    probing,
+    require_same_results,
+    same_formula,
+)
+from rope_kernels.integrations.transformers.prologue import ROTARY_FUNCTION, Norm, Prologue, fused_class, fused_forward
+from rope_kernels.integrations.transformers.rewiring import Method, Swap, can_skip, global_of
+
+Options = Mapping[str, Any]
+
+
+class NeverRotates(LeftAlone):
+    """No other swap of the rotary function would run either."""
+
+
+def swap_prologue(layer: nn.Module, dtype: torch.dtype, layout: Layout, *, qk_norm: bool, cache_write: bool) -> Swap:
+    stock = type(layer)
+    with probing(layer):
+        hidden = hidden_states(layer, dtype)
+        rig = Rig(layer, hidden, random_angles(layout, hidden.device))
+        trace = rig.trace()
+        rotation = _only_rotation(trace, rig)
+        head_axis, options = _rotation_options(global_of(stock.forward, ROTARY_FUNCTION), rotation, layout)
+        norms, norm_options = _norms(layer, trace, dtype) if qk_norm else ((), {})
+        caches = cache_write and head_axis == 1 and _goes_straight_to_cache(trace)
+        options = {**options, **norm_options, "qk_norm": bool(norms), "dtype": dtype, "table_dtype": layout.dtype}
+        prologue = Prologue(
+            hidden.device,
+            dtype,
+            layout,
+            head_axis,
+            norms,
+            op=_prepared(hidden.device, **options),
+            caching_op=_prepared(hidden.device, cache_dtype=dtype, **options) if caches else None,
+            cache_argument=rig.cache_argument if caches else None,
+        )
+        new_class = fused_class(stock, prologue)
+        _check_whole_layer(rig, prologue, new_class)
+    return Swap(layer, new_class, " + ".join(["QK-norm"] * bool(norms) + ["RoPE"] + ["cache write"] * caches))
+
+
+@cache
+def _prepared(device: torch.device, **options: Any) -> rk.FusedRoPEForward:
+    """Kept for good, as a captured graph may outlive its patch. These ops hold no table."""
+    # Weights that are mapped from a file have no alignment to speak of, and the torch backend needs none.
+    alignment = 16 if device.type == "cuda" else options["dtype"].itemsize
+    return rk.FusedRoPEForward(alignment=alignment, **options).prepare(device)
+
+
+def _only_rotation(trace: Trace, rig: Rig) -> Event:
+    if not trace.rotations:
+        raise NeverRotates(f"it does not call {ROTARY_FUNCTION}")
+    rotation, *others = trace.rotations
+    if others or list(map(id, rotation.args[2:4])) != list(map(id, rig.angles)):
+        raise LeftAlone("it does not rotate Q and K in one call, by the cos and sin that it is given")
+    if any(x.dtype != rig.hidden.dtype for x in (*rotation.args[:2], *rotation.result)):
+        raise LeftAlone("its Q and K are not in the model's dtype")
+    return rotation
+
+
+def _rotation_options(function: Method, rotation: Event, layout: Layout) -> tuple[int, Options]:
+    """The axis of the heads, and the options with which the op equals the model's rotary function."""
+    q, k = (noise(*x.shape, seed=seed) for seed, x in enumerate(rotation.args[:2], start=2))
+    angles = random_angles(layout._replace(dtype=torch.float32), CPU)
+    wanted = function(q, k, *angles, *rotation.args[4:], **rotation.kwargs)
+    for axis, interleaved, inverse in product((1, 2), (False, True), (False, True)):
+        if q.dim() != 4 or any(x.transpose(axis, 2).shape[:2] != (BATCH, TOKENS) for x in (q, k)):
+            continue
+        options = {
+            "num_heads": q.shape[axis],
+            "num_kv_heads": k.shape[axis],
+            "head_dim": q.shape[3],
+            "rotary_dim": layout.rotary_dim,
+            "interleaved": interleaved,
+            "inverse": inverse,
+        }
+        q_rows, k_rows, *wanted_rows = (x.transpose(axis, 2).flatten(0, 1).clone() for x in (q, k, *wanted))
+        op = _prepared(CPU, qk_norm=False, dtype=torch.float32, **options)
+        op.execute(q_rows, k_rows, q_out=q_rows, k_out=k_rows, positions=angles.positions, cos_sin=angles.table)
+        if all(map(same_formula, (q_rows, k_rows), wanted_rows)):
+            return axis, options
+    raise LeftAlone(f"its {ROTARY_FUNCTION} is not a rotation that the kernels have")
+
+
+def _norms(layer: nn.Module, trace: Trace, dtype: torch.dtype) -> tuple[tuple[Norm, ...], Options]:
+    """The norms of Q and K with the op's options for them, or neither if the op cannot take both."""
+    norms, options = [], []
+    for x in trace.rotations[0].args[:2]:
+        if (name := _sole_source(trace, x)) is None:
+            return (), {}
+        module = getattr(layer, name)
+        weight = getattr(module, "weight", None)
+        norms.append(Norm(name, type(module), None if weight is None else weight.dtype))
+        options.append(_norm_options(module, x.shape[-1]) if can_skip(module, type(module)) else None)
+    if options[0] is None or options[0] != options[1] or any(norm.weight_dtype not in (None, dtype) for norm in norms):
+        return (), {}
+    return tuple(norms), options[0]
+
+
+def _sole_source(trace: Trace, x: Tensor) -> str | None:
+    """The child that made these heads from others like them, if it ran for nothing but the rotation."""
+    rotation, names = trace.rotations[0], [name for name, _ in trace.children]
+    for name, event in trace.children:
+        if same_heads(event.result, x) and [getattr(arg, "shape", None) for arg in event.args] == [event.result.shape]:
+            used_elsewhere = trace.is_read(x, event.stop, rotation.start) or trace.is_read(x, rotation.stop, None)
+            return None if used_elsewhere or names.count(name) > 1 else name
+    return None
+
+
+def _norm_options(norm: nn.Module, head_dim: int) -> Options | None:
+    """The options with which the op equals this norm: with other weights, and on rows so small that eps counts."""
+    eps = getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
+    shapes = {name: x.shape for name, x in (*norm.named_parameters(), *norm.named_buffers())}
+    if not isinstance(eps, float) or shapes not in ({}, {"weight": (head_dim,)}):
+        return None
+    weights = {name: noise(head_dim, seed=1) for name in shapes}
+    x = noise(TOKENS, 1, head_dim) * torch.logspace(-5, 3, TOKENS, dtype=torch.float32, device=CPU).view(-1, 1, 1)
+    wanted, got = torch.func.functional_call(norm, weights, (x,)), torch.empty_like(x)
+    unturned = {"positions": torch.full((TOKENS,), -1, device=CPU), "cos_sin": noise(1, head_dim)}
+    for offset in (0.0, 1.0):
+        options = {"eps": eps, "norm_weights": bool(weights), "weight_offset": offset}
+        op = _prepared(CPU, num_heads=1, num_kv_heads=0, head_dim=head_dim, dtype=torch.float32, **options)
+        op.execute(x, q_out=got, q_weight=weights.get("weight"), **unturned)
+        if same_formula(got, wanted):
+            return options
+    return None
+
+
+def _goes_straight_to_cache(trace: Trace) -> bool:
+    """Whether the rotation can wait for the one `update`, which takes its K as it is, and a V like it."""
+    if len(trace.updates) != 1 or len(trace.updates[0].args) < 3:
+        return False
+    rotation, update = trace.rotations[0], trace.updates[0]
+    k, v = update.args[:2]
+    used_before = any(trace.is_read(x, rotation.stop, update.start) for x in rotation.result)
+    return k is rotation.result[1] and v is not k and (v.shape, v.dtype) == (k.shape, k.dtype) and not used_before
+
+
+def _check_whole_layer(rig: Rig, prologue: Prologue, new_class: type[nn.Module]) -> None:
+    """With the layer's own weights, device and dtype, and so with the kernels that it will run."""
+    layer, stock = rig.layer, type(rig.layer)
+    wanted = list(rig.results(rig.forward))
+    layer.__class__ = new_class
+    try:
+        got = list(rig.results(fused_forward(rig.forward, prologue)))
+    finally:
+        layer.__class__ = stock
+    require_same_results(got, wanted, prologue.dtype)

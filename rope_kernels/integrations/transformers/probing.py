@@ -1,0 +1,64 @@
+"""Inputs and comparisons for the checks that come before a swap."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+BATCH, TOKENS = 2, 5
+CPU = torch.device("cpu")
+
+
+class LeftAlone(Exception):
+    """Says why a module keeps its own code."""
+
+
+@contextmanager
+def probing(module: nn.Module) -> Iterator[None]:
+    """Plain inference, whatever the caller's modes, with every failure of the module as a reason to leave it."""
+    modes = [(part, part.training) for part in module.modules()]
+    device_type = next(module.parameters(), torch.empty(0)).device.type
+    try:
+        if device_type not in ("cpu", "cuda"):
+            raise LeftAlone(f"its weights are on the {device_type} device")
+        module.eval()
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast(device_type, enabled=False):
+            yield
+    except LeftAlone:
+        raise
+    except Exception as error:
+        raise LeftAlone(f"its check raised {error!r}") from error
+    finally:
+        for part, training in modes:
+            part.training = training
+
+
+def noise(*shape: int, seed: int = 0) -> Tensor:
+    """Normal FP32 values on the CPU, drawn without moving the program's own generators."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32, device=CPU)
+
+
+def hidden_states(module: nn.Module, dtype: torch.dtype) -> Tensor:
+    """An input for a module that starts with its first linear layer."""
+    for part in module.modules():
+        if isinstance(width := getattr(part, "in_features", None), int):
+            return noise(BATCH, TOKENS, width).to(next(part.parameters()).device, dtype)
+    raise LeftAlone("it has no linear layer to give the width of its input")
+
+
+def same_formula(ours: Tensor, stock: Tensor) -> bool:
+    """For FP32 results, element by element."""
+    return (ours.shape, ours.dtype) == (stock.shape, stock.dtype) and torch.allclose(ours, stock, 2e-5, 5e-6)
+
+
+def require_same_results(ours: list[Tensor], stock: list[Tensor], dtype: torch.dtype) -> None:
+    """In the model's dtype, where the stock code rounds at each step and a kernel once."""
+    # The floor is for FP32 projections, which TF32 can round to 10 bits.
+    tolerance = max(4 * torch.finfo(dtype).eps, 1e-3)
+    for got, wanted in zip(ours, stock, strict=True):
+        if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
+            raise LeftAlone(f"the swap gave {got.dtype} {list(got.shape)} for {wanted.dtype} {list(wanted.shape)}")
+        error, size = (got.double() - wanted.double()).norm(), wanted.double().norm()
+        if not error <= tolerance * size:
+            raise LeftAlone(f"the swap's results differ from its own by {error / size:.2g} of their size")

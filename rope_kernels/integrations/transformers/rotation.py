@@ -1,0 +1,121 @@
+"""Swaps the rotary function alone, in layers whose prologue cannot be fused, such as those of vision towers."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import rope_kernels as rk
+from rope_kernels.integrations.transformers.probing import (
+    BATCH,
+    TOKENS,
+    LeftAlone,
+    noise,
+    probing,
+    require_same_results,
+    same_formula,
+)
+from rope_kernels.integrations.transformers.prologue import ROTARY_FUNCTION
+from rope_kernels.integrations.transformers.rewiring import Method, Swap, global_of, is_inference, names_in, rewire, subclass
+
+VISION_FUNCTION = "apply_rotary_pos_emb_vision"
+HEADS, HEAD_DIM = 3, 32
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """A model's rotary function, by the kernel for the calls in which the two are known to agree."""
+
+    stock: Method
+    interleaved: bool
+    takes_narrow_angles: bool = False
+    takes_fp32_angles: bool = False
+
+    def text(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> Any:
+        if self._serves(q, k, cos, unsqueeze_dim):
+            return rk.apply_rotary_pos_emb(q, k, cos, sin, unsqueeze_dim, interleaved=self.interleaved)
+        return self.stock(q, k, cos, sin, unsqueeze_dim)
+
+    def vision(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
+        """Heads are `[tokens, heads, head_dim]`, with or without a batch of one, and angles `[tokens, width]`."""
+        q_rows, k_rows = (x[None] if x.dim() == 3 else x for x in (q, k))
+        if self._serves(q_rows, k_rows, cos[None], 2):
+            q_out, k_out = rk.apply_rotary_pos_emb(q_rows, k_rows, cos[None], sin[None], 2, interleaved=self.interleaved)
+            return q_out.view(q.shape), k_out.view(k.shape)
+        return self.stock(q, k, cos, sin)
+
+    def _serves(self, q: Tensor, k: Tensor | None, cos: Tensor, head_axis: int) -> bool:
+        if k is None or (q.dim(), k.dim(), cos.dim()) != (4, 4, 3) or head_axis not in (1, 2):
+            return False
+        batch, tokens, head_dim = q.shape[0], q.shape[3 - head_axis], q.shape[3]
+        return (
+            (k.shape[0], k.shape[3 - head_axis], k.shape[3], k.dtype) == (batch, tokens, head_dim, q.dtype)
+            and cos.shape[0] in (1, batch)
+            and cos.shape[1] == tokens
+            and (cos.shape[2] == head_dim or (cos.shape[2] < head_dim and self.takes_narrow_angles))
+            and (cos.dtype == q.dtype or (cos.dtype == torch.float32 and self.takes_fp32_angles))
+        )
+
+
+def rotary_function_name(module: nn.Module) -> str | None:
+    return next((name for name in names_in(type(module).forward) if name in (ROTARY_FUNCTION, VISION_FUNCTION)), None)
+
+
+def swap_rotation(layer: nn.Module, name: str, dtype: torch.dtype) -> Swap:
+    with probing(layer):
+        device = next(layer.parameters()).device
+        return Swap(layer, _rotating_class(type(layer), name, global_of(type(layer).forward, name), device, dtype), "RoPE")
+
+
+@cache
+def _rotating_class(
+    stock: type[nn.Module], name: str, function: Method, device: torch.device, dtype: torch.dtype
+) -> type[nn.Module]:
+    rotation = _equal_rotation(function, name)
+    ours = _stand_in(rotation, name)
+    for call in _calls(name, HEAD_DIM, lambda x: x.to(device, dtype), lambda x: x.to(device, dtype)):
+        require_same_results(list(ours(*call)), list(function(*call)), dtype)
+    rewired = rewire(stock.forward, scope={name: ours})
+
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return (rewired if is_inference(self, device) else stock.forward)(self, *args, **kwargs)
+
+    return subclass(stock, forward=forward)
+
+
+def _equal_rotation(function: Method, name: str) -> Rotation:
+    for interleaved in (False, True):
+        eager = _stand_in(Rotation(function, interleaved, True, True), name)
+        if _agree(eager, function, _calls(name, HEAD_DIM)):
+            narrow = _agree(eager, function, _calls(name, HEAD_DIM // 2))
+            mixed = _calls(name, HEAD_DIM, Tensor.bfloat16)[0]
+            return Rotation(function, interleaved, narrow, all(x.dtype == torch.bfloat16 for x in function(*mixed)))
+    raise LeftAlone(f"its {name} is not a rotation that the kernels have")
+
+
+def _stand_in(rotation: Rotation, name: str) -> Method:
+    return rotation.vision if name == VISION_FUNCTION else rotation.text
+
+
+def _agree(ours: Method, stock: Method, calls: list[tuple[Any, ...]]) -> bool:
+    with suppress(RuntimeError, TypeError, ValueError, IndexError):
+        return all(same_formula(*pair) for call in calls for pair in zip(ours(*call), stock(*call), strict=True))
+    return False
+
+
+def _calls(
+    name: str,
+    width: int,
+    heads: Callable[[Tensor], Tensor] = Tensor.float,
+    angles: Callable[[Tensor], Tensor] = Tensor.float,
+) -> list[tuple[Any, ...]]:
+    """Each form of call that a stand-in serves, with no two angles alike."""
+    q, k = (heads(noise(BATCH, TOKENS, HEADS, HEAD_DIM, seed=seed)) for seed in (0, 1))
+    cos, sin = (angles(noise(BATCH, TOKENS, width, seed=seed)) for seed in (2, 3))
+    if name == VISION_FUNCTION:
+        return [(q[0], k[0], cos[0], sin[0]), (q[:1], k[:1], cos[0], sin[0])]
+    return [(q.transpose(1, 2), k.transpose(1, 2), cos, sin), (q, k, cos, sin, 2)]
