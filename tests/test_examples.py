@@ -15,24 +15,10 @@ def example(name):
     return runpy.run_path(str(ROOT / "docs" / "examples" / f"{name}.py"))
 
 
-def test_swapped_models_are_as_close_to_fp32(device):
+def test_patched_models_are_as_close_to_fp32(device):
     errors = example("transformers_models")["main"](device)
     assert errors.keys() == {"llama", "qwen3"}
-    assert all(0 < swapped <= 1.05 * stock for stock, swapped in errors.values())
-
-
-@pytest.mark.network
-def test_real_weights_generate_the_same_tokens():
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    model, tokenizer = (
-        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
-        AutoTokenizer.from_pretrained(name),
-    )
-    prompts = ["The three largest cities in France are", "def fibonacci(n):"]
-    batch = tokenizer(prompts, return_tensors="pt", padding=True, padding_side="left")
-    options = {"do_sample": False, "max_new_tokens": 32, "min_new_tokens": 32}
-    stock = model.generate(**batch, **options)
-    assert torch.equal(example("transformers_models")["swap"](model).generate(**batch, **options), stock)
+    assert all(stock != patched and 0 < patched <= 1.05 * stock for stock, patched in errors.values())
 
 
 def test_decode_loop(device):

@@ -9,9 +9,9 @@ from typing import Any, Literal, NamedTuple, get_args
 import torch
 from torch import Tensor, nn
 
-from rope_kernels.integrations.transformers.probing import BATCH, TOKENS, LeftAlone, noise, probing
+from rope_kernels.integrations.transformers.probing import BATCH, TOKENS, LeftAlone, device_of, noise, probing
 from rope_kernels.integrations.transformers.rewiring import Swap, is_inference, subclass
-from rope_kernels.integrations.transformers.static_cache import Reservation
+from rope_kernels.integrations.transformers.static_cache import Reservation, stored
 
 # Where a row of cos holds each angle for the second time.
 Repeat = Literal["halves", "neighbours", "nowhere"]
@@ -21,6 +21,9 @@ class Layout(NamedTuple):
     repeat: Repeat
     rotary_dim: int
     dtype: torch.dtype
+
+
+Layouts = dict[str | None, Layout]  # by layer type, or under None for every layer
 
 
 class Angles(tuple[Tensor, Tensor]):
@@ -37,10 +40,10 @@ def with_table(cos: Tensor, sin: Tensor, repeat: Repeat, batch: int) -> Angles:
     """`cos` and `sin` are `[batch or 1, length, width]`."""
     rows, length = cos.shape[:2]
     angles = Angles((cos, sin))
-    angles.table = torch.cat([_once(cos, repeat), _once(sin, repeat)], dim=-1).flatten(0, 1)
+    angles.table = stored(torch.cat([_once(cos, repeat), _once(sin, repeat)], dim=-1)).flatten(0, 1)
     angles.layout = Layout(repeat, angles.table.shape[1], cos.dtype)
     angles.tokens = (batch, length)
-    angles.positions = torch.arange(rows * length, device=cos.device).repeat(batch // rows)
+    angles.positions = stored(torch.arange(rows * length, device=cos.device).repeat(batch // rows))
     # An eager caller can keep the angles past their step, and change the cache meanwhile.
     angles.reservations = [] if torch.compiler.is_compiling() else None
     return angles
@@ -53,42 +56,45 @@ def random_angles(layout: Layout, device: torch.device) -> Angles:
     return with_table(cos, sin, layout.repeat, BATCH)
 
 
-def swap_embedding(embedding: nn.Module, dtype: torch.dtype) -> tuple[Swap, dict[str | None, Layout]]:
-    """The swap of a rotary embedding, and its layout for each layer type, or under `None` for all."""
+def swap_embedding(embedding: nn.Module, dtype: torch.dtype) -> tuple[Swap, Layouts]:
     with probing(embedding):
         typed = "layer_type" in inspect.signature(embedding.forward).parameters
         config: Any = getattr(embedding, "config", None)
-        samples = {name: _samples(embedding, dtype, name) for name in (set(config.layer_types) if typed else [None])}
+        layer_types = set(config.layer_types) if typed else {None}
+        samples = {name: sample for name in layer_types if (sample := _samples(embedding, dtype, name))}
+    if not samples:
+        raise LeftAlone("it gives no cos and sin of shape [batch, length, width]")
     parts = [part for sample in samples.values() for part in sample]
     repeat: Repeat = next(
         repeat for repeat in get_args(Repeat) if all(torch.equal(_repeated(_once(x, repeat), repeat), x) for x in parts)
     )
     layouts = {name: Layout(repeat, 2 * _once(cos, repeat).shape[-1], cos.dtype) for name, (cos, *_) in samples.items()}
-    return Swap(embedding, _embedding_class(type(embedding), repeat), "a table of its cos and sin"), layouts
+    stock: type = type(embedding)
+    return Swap(_embedding_class(stock, repeat), "a table of its cos and sin"), layouts
 
 
 def _samples(embedding: nn.Module, dtype: torch.dtype, layer_type: str | None) -> list[Tensor]:
     """Its cos and sin for each form of positions that it takes: text, or three or four axes that differ."""
-    device = next(embedding.buffers(), noise()).device
-    x, samples = noise(BATCH, TOKENS, 8).to(device, dtype), []
+    device = device_of(embedding)
+    x = noise(BATCH, TOKENS, 8).to(device, dtype)
+    samples: list[Tensor] = []
     for axes in ((), (3,), (4,)):
         positions = (100 * noise(*axes, BATCH, TOKENS)).abs().long().to(device)
-        with suppress(RuntimeError, IndexError, ValueError):
+        with suppress(RuntimeError, LookupError, ValueError, AttributeError):
             # A copy, since dynamic scalings remember the positions that they have seen.
             result = copy.deepcopy(embedding).forward(x, positions, *([layer_type] if layer_type else []))
             if isinstance(result, tuple) and [part.shape[:-1] for part in result] == [(BATCH, TOKENS)] * 2:
                 samples += result
-    if not samples:
-        raise LeftAlone("it gives no cos and sin of shape [batch, length, width]")
     return samples
 
 
 @cache
 def _embedding_class(stock: type[nn.Module], repeat: Repeat) -> type[nn.Module]:
-    def forward(self: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        cos, sin = stock.forward(self, x, *args, **kwargs)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        cos, sin = stock.forward(self, *args, **kwargs)
         if is_inference(self, cos.device) and cos.dim() == 3 and cos.numel():
-            return with_table(cos, sin, repeat, x.shape[0] if cos.shape[0] == 1 else cos.shape[0])
+            hidden = (*args, *kwargs.values())[0]
+            return with_table(cos, sin, repeat, hidden.shape[0] if cos.shape[0] == 1 else cos.shape[0])
         return cos, sin
 
     return subclass(stock, forward=forward)

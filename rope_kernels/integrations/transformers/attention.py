@@ -33,13 +33,13 @@ class NeverRotates(LeftAlone):
 
 
 def swap_prologue(layer: nn.Module, dtype: torch.dtype, layout: Layout, *, qk_norm: bool, cache_write: bool) -> Swap:
-    stock = type(layer)
+    stock: type = type(layer)
     with probing(layer):
         hidden = hidden_states(layer, dtype)
         rig = Rig(layer, hidden, random_angles(layout, hidden.device))
         trace = rig.trace()
         rotation = _only_rotation(trace, rig)
-        head_axis, options = _rotation_options(global_of(stock.forward, ROTARY_FUNCTION), rotation, layout)
+        head_axis, options = _rotation_options(global_of(rig.forward, ROTARY_FUNCTION), rotation, layout)
         norms, norm_options = _norms(layer, trace, dtype) if qk_norm else ((), {})
         caches = cache_write and head_axis == 1 and _goes_straight_to_cache(trace)
         options = {**options, **norm_options, "qk_norm": bool(norms), "dtype": dtype, "table_dtype": layout.dtype}
@@ -55,7 +55,7 @@ def swap_prologue(layer: nn.Module, dtype: torch.dtype, layout: Layout, *, qk_no
         )
         new_class = fused_class(stock, prologue)
         _check_whole_layer(rig, prologue, new_class)
-    return Swap(layer, new_class, " + ".join(["QK-norm"] * bool(norms) + ["RoPE"] + ["cache write"] * caches))
+    return Swap(new_class, " + ".join(["QK-norm"] * bool(norms) + ["RoPE"] + ["cache write"] * caches))
 
 
 @cache
@@ -98,7 +98,7 @@ def _rotation_options(function: Method, rotation: Event, layout: Layout) -> tupl
         op.execute(q_rows, k_rows, q_out=q_rows, k_out=k_rows, positions=angles.positions, cos_sin=angles.table)
         if all(map(same_formula, (q_rows, k_rows), wanted_rows)):
             return axis, options
-    raise LeftAlone(f"its {ROTARY_FUNCTION} is not a rotation that the kernels have")
+    raise LeftAlone(f"its {ROTARY_FUNCTION} differs from the kernels' rotation")
 
 
 def _norms(layer: nn.Module, trace: Trace, dtype: torch.dtype) -> tuple[tuple[Norm, ...], Options]:

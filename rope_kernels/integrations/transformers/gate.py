@@ -25,7 +25,7 @@ Gated = Callable[[Tensor, Tensor], Tensor]
 
 GATED_FUNCTIONS: tuple[Gated, ...] = (rk.silu_and_mul, rk.gelu_and_mul, rk.gelu_tanh_and_mul)
 MULTIPLIES = (torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__)
-ACTIVATION_CLASSES = tuple(entry[0] if isinstance(entry, tuple) else entry for entry in ACT2CLS.values())
+ACTIVATION_CLASSES = {entry[0] if isinstance(entry, tuple) else entry for entry in ACT2CLS.values()}
 
 
 class PendingGate:
@@ -50,20 +50,21 @@ class PendingGate:
 
 
 def activation_name(module: nn.Module) -> str | None:
-    """The activation in a module that has an up projection."""
+    """The one child that is an activation, if `forward` uses one."""
     used = {name: child for name, child in module.named_children() if name in names_in(type(module).forward)}
-    names = [name for name, child in used.items() if isinstance(child, ACTIVATION_CLASSES)]
+    names = [name for name, child in used.items() if type(child) in ACTIVATION_CLASSES]
     return names[0] if len(names) == 1 else None
 
 
 def swap_gate(mlp: nn.Module, name: str, dtype: torch.dtype) -> Swap:
-    stock, activation = type(mlp), getattr(mlp, name)
-    if len(parameter_names(stock.forward)) != 1:
+    stock: type = type(mlp)
+    checked_class: type = type(getattr(mlp, name))
+    if len(parameter_names(type(mlp).forward)) != 1:
         raise LeftAlone("it takes more than hidden states")
     with probing(mlp):
-        function = _equal_function(activation)
+        function = _equal_function(getattr(mlp, name))
         _check_whole_mlp(mlp, name, function, dtype)
-    return Swap(mlp, _gated_class(stock, name, type(activation), function), function.__name__)
+    return Swap(_gated_class(stock, name, checked_class, function), function.__name__)
 
 
 def _equal_function(activation: nn.Module) -> Gated:

@@ -31,7 +31,7 @@ class Event(NamedTuple):
 
 class Trace(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.reads: list[Tensor] = []
         self.children: list[tuple[str, Event]] = []
         self.rotations: list[Event] = []

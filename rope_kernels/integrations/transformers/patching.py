@@ -1,22 +1,14 @@
-"""Walks a model, swaps what passes its check, and keeps the record."""
+"""Makes the swaps, reports them and takes them back."""
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterable, Mapping
 
-import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from rope_kernels.integrations.transformers.angles import swap_embedding
-from rope_kernels.integrations.transformers.attention import NeverRotates, swap_prologue
-from rope_kernels.integrations.transformers.gate import activation_name, swap_gate
-from rope_kernels.integrations.transformers.probing import LeftAlone
-from rope_kernels.integrations.transformers.prologue import ROTARY_FUNCTION, parameter_names
-from rope_kernels.integrations.transformers.rewiring import Swap, Swapped, names_in
-from rope_kernels.integrations.transformers.rotation import rotary_function_name, swap_rotation
+from rope_kernels.integrations.transformers.rewiring import stock_class
+from rope_kernels.integrations.transformers.survey import Survey
 
 
 class Patch:
@@ -27,27 +19,20 @@ class Patch:
         left: Why a module that rotates or has an activation keeps its own code, by module name.
     """
 
-    def __init__(self) -> None:
-        self.swapped: dict[str, str] = {}
-        self.left: dict[str, str] = {}
-        self._classes: list[tuple[Swap, type[nn.Module]]] = []
+    def __init__(self, survey: Survey) -> None:
+        self.swapped = {name: swap.description for name, swap in survey.swaps.items()}
+        self.left = survey.left
+        self._modules = [survey.modules[name] for name in survey.swaps]
 
     def undo(self) -> None:
         """Give every swapped module its own code back, and empty `swapped`."""
-        for swap, stock in self._classes:
-            if type(swap.module) is swap.new_class:
-                swap.module.__class__ = stock
-        self._classes.clear()
+        _restore(self._modules)
+        self._modules.clear()
         self.swapped.clear()
 
     def __str__(self) -> str:
         lines = [*_summary("swapped", self.swapped), *_summary("left", self.left)]
         return "\n".join(lines) or "nothing is swapped"
-
-    def _apply(self, name: str, swap: Swap) -> None:
-        self._classes.append((swap, type(swap.module)))
-        swap.module.__class__ = swap.new_class
-        self.swapped[name] = swap.description
 
 
 def patch(
@@ -57,6 +42,7 @@ def patch(
 
     Call it once the model is on its device and in its dtype, and before `torch.compile`. No weight is copied or
     renamed. The kernels run in eval mode with gradients off, and the model's own code runs at all other times.
+    A second call replaces the first.
 
     Args:
         model: A transformers model, or a module that holds some.
@@ -73,71 +59,20 @@ def patch(
     """
     if not isinstance(model, nn.Module) or not any(isinstance(part, PreTrainedModel) for part in model.modules()):
         raise TypeError(f"model must be or hold a transformers PreTrainedModel, got {type(model).__name__}")
-    record, modules = Patch(), dict(model.named_modules())
-    swaps: dict[str, Swap] = {}
-    for name, module in modules.items():
-        owner = next((part for _, part in _lineage(name, modules) if isinstance(part, PreTrainedModel)), None)
-        rotates, activation = rope and _rotates(module), gate and activation_name(module)
-        try:
-            if isinstance(module, Swapped):
-                raise LeftAlone("it is patched already")
-            if owner is None or not (rotates or activation):
-                continue
-            _require_own_forward(module)
-            if rotates:
-                swaps |= _swap_attention(name, modules, owner.dtype, qk_norm=qk_norm, cache_write=cache_write)
-            elif activation:
-                swaps[name] = swap_gate(module, activation, owner.dtype)
-        except LeftAlone as reason:
-            record.left[name] = str(reason)
-    for name, swap in swaps.items():
-        record._apply(name, swap)
-    return record
+    _restore(model.modules())
+    survey = Survey(model)
+    if rope:
+        survey.check_attention(qk_norm=qk_norm, cache_write=cache_write)
+    if gate:
+        survey.check_gates()
+    for name, swap in survey.swaps.items():
+        survey.modules[name].__class__ = swap.new_class
+    return Patch(survey)
 
 
-def _swap_attention(name: str, modules: Mapping[str, nn.Module], dtype: torch.dtype, **parts: bool) -> dict[str, Swap]:
-    """The fused prologue with the embedding that feeds it, or else the rotary function alone."""
-    layer = modules[name]
-    function = rotary_function_name(layer)
-    if function is None:
-        raise LeftAlone(f"it rotates by other code than {ROTARY_FUNCTION}")
-    embedding_name = _nearest_embedding(name, modules)
-    if function == ROTARY_FUNCTION and embedding_name and "position_embeddings" in parameter_names(type(layer).forward):
-        try:
-            embedding: Any = modules[embedding_name]
-            _require_own_forward(embedding)
-            table, layouts = swap_embedding(embedding, dtype)
-            layout = layouts[None if None in layouts else embedding.config.layer_types[layer.layer_idx]]
-            return {embedding_name: table, name: swap_prologue(layer, dtype, layout, **parts)}
-        except NeverRotates:
-            raise
-        except LeftAlone:
-            pass
-    return {name: swap_rotation(layer, function, dtype)}
-
-
-def _rotates(module: nn.Module) -> bool:
-    return any(re.search("apply.*(rotary|rope)", name) for name in names_in(type(module).forward))
-
-
-def _require_own_forward(module: nn.Module) -> None:
-    if "forward" in vars(module):
-        raise LeftAlone("another library has replaced its forward")
-
-
-def _lineage(name: str, modules: Mapping[str, nn.Module]) -> Iterator[tuple[str, nn.Module]]:
-    """A module's ancestors, nearest first."""
-    while name:
-        name = name.rpartition(".")[0]
-        yield name, modules[name]
-
-
-def _nearest_embedding(name: str, modules: Mapping[str, nn.Module]) -> str | None:
-    for prefix, ancestor in _lineage(name, modules):
-        for child_name, child in ancestor.named_children():
-            if type(child).__name__.endswith("RotaryEmbedding"):
-                return f"{prefix}.{child_name}".lstrip(".")
-    return None
+def _restore(modules: Iterable[nn.Module]) -> None:
+    for module in modules:
+        module.__class__ = stock_class(module)
 
 
 def _summary(verb: str, entries: Mapping[str, str]) -> list[str]:

@@ -18,8 +18,10 @@ class LeftAlone(Exception):
 def probing(module: nn.Module) -> Iterator[None]:
     """Plain inference, whatever the caller's modes, with every failure of the module as a reason to leave it."""
     modes = [(part, part.training) for part in module.modules()]
-    device_type = next(module.parameters(), torch.empty(0)).device.type
+    device_type = device_of(module).type
     try:
+        if "forward" in vars(module):
+            raise LeftAlone("another library has replaced its forward")
         if device_type not in ("cpu", "cuda"):
             raise LeftAlone(f"its weights are on the {device_type} device")
         module.eval()
@@ -34,17 +36,22 @@ def probing(module: nn.Module) -> Iterator[None]:
             part.training = training
 
 
+def device_of(module: nn.Module) -> torch.device:
+    return next((x.device for x in (*module.parameters(), *module.buffers())), CPU)
+
+
 def noise(*shape: int, seed: int = 0) -> Tensor:
     """Normal FP32 values on the CPU, drawn without moving the program's own generators."""
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32, device=CPU)
 
 
 def hidden_states(module: nn.Module, dtype: torch.dtype) -> Tensor:
-    """An input for a module that starts with its first linear layer."""
-    for part in module.modules():
-        if isinstance(width := getattr(part, "in_features", None), int):
-            return noise(BATCH, TOKENS, width).to(next(part.parameters()).device, dtype)
-    raise LeftAlone("it has no linear layer to give the width of its input")
+    """An input as wide as the module's config says, or else as its first linear layer's."""
+    widths = [width for part in module.modules() if isinstance(width := getattr(part, "in_features", None), int)]
+    if not widths:
+        raise LeftAlone("it has no linear layer to give the width of its input")
+    stated = getattr(getattr(module, "config", None), "hidden_size", 0)
+    return noise(BATCH, TOKENS, stated if stated in widths else widths[0]).to(device_of(module), dtype)
 
 
 def same_formula(ours: Tensor, stock: Tensor) -> bool:

@@ -122,15 +122,15 @@ def fused_forward(stock: Method, prologue: Prologue) -> Method:
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(names[: len(args)], args, strict=True), **kwargs)
-        angles = arguments.get("position_embeddings")
+        angles: Any = arguments.get("position_embeddings")
         if not prologue.serves(self, arguments.get(names[0]), angles):
             return stock(self, *args, **kwargs)
         name = prologue.cache_argument
-        deferred = name in arguments and static_cache.is_plain(arguments[name])
-        call = Call(prologue, self, angles, arguments[name] if deferred else None)
+        if name and static_cache.is_plain(arguments.get(name)):
+            call = arguments[name] = Call(prologue, self, angles, arguments[name])
+        else:
+            call = Call(prologue, self, angles, None)
         arguments["position_embeddings"] = (call, call)
-        if deferred:
-            arguments[name] = call
         result = rewired(self, **arguments)
         call.finish()
         return result

@@ -14,25 +14,27 @@ from torch import nn
 Method = Callable[..., Any]
 
 
-class Swapped(nn.Module):
-    """Marks the classes that `subclass` makes."""
-
-    def __reduce_ex__(self, _protocol: object) -> tuple[Any, ...]:
-        """A copy or a pickle is a stock module, since this class has no name that it could be imported by."""
-        return object.__new__, (type(self).__bases__[0],), self.__getstate__()
-
-
 class Swap(NamedTuple):
     """The class that a module is to take, and what it does differently."""
 
-    module: nn.Module
     new_class: type[nn.Module]
     description: str
 
 
 def subclass(stock: type[nn.Module], **members: object) -> type[nn.Module]:
     """It has the stock name, by which transformers and accelerate pick layers."""
-    return type(stock.__name__, (stock, Swapped), {"__module__": stock.__module__, **members})
+
+    def reduce(self: nn.Module, _protocol: int) -> tuple[Any, ...]:
+        """A copy or a pickle is a stock module, since this class cannot be imported."""
+        return object.__new__, (stock_class(self),), self.__getstate__()
+
+    own = {"__module__": stock.__module__, "__reduce_ex__": reduce, "_stock_class": stock}
+    return type(stock.__name__, (stock,), own | members)
+
+
+def stock_class(module: nn.Module) -> type[nn.Module]:
+    stock: type[nn.Module] = vars(type(module)).get("_stock_class", type(module))
+    return stock
 
 
 def names_in(method: Method) -> tuple[str, ...]:
@@ -65,7 +67,8 @@ def rewire(method: Method, *, scope: Mapping[str, object] = {}, renamed: Mapping
 
 def is_inference(module: nn.Module, device: torch.device) -> bool:
     """Swaps are checked under these conditions alone."""
-    return not (module.training or torch.is_grad_enabled() or torch.is_autocast_enabled(device.type))
+    recorded = torch.is_grad_enabled() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    return not (module.training or recorded or torch.is_autocast_enabled(device.type))
 
 
 def can_skip(module: nn.Module, checked_class: type[nn.Module]) -> bool:

@@ -1,6 +1,5 @@
 """Swaps the rotary function alone, in layers whose prologue cannot be fused, such as those of vision towers."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -14,13 +13,22 @@ from rope_kernels.integrations.transformers.probing import (
     BATCH,
     TOKENS,
     LeftAlone,
+    device_of,
     noise,
     probing,
     require_same_results,
     same_formula,
 )
 from rope_kernels.integrations.transformers.prologue import ROTARY_FUNCTION
-from rope_kernels.integrations.transformers.rewiring import Method, Swap, global_of, is_inference, names_in, rewire, subclass
+from rope_kernels.integrations.transformers.rewiring import (
+    Method,
+    Swap,
+    global_of,
+    is_inference,
+    names_in,
+    rewire,
+    subclass,
+)
 
 VISION_FUNCTION = "apply_rotary_pos_emb_vision"
 HEADS, HEAD_DIM = 3, 32
@@ -35,16 +43,21 @@ class Rotation:
     takes_narrow_angles: bool = False
     takes_fp32_angles: bool = False
 
-    def text(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> Any:
-        if self._serves(q, k, cos, unsqueeze_dim):
-            return rk.apply_rotary_pos_emb(q, k, cos, sin, unsqueeze_dim, interleaved=self.interleaved)
-        return self.stock(q, k, cos, sin, unsqueeze_dim)
+    def text(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) in (4, 5) and all(name == "unsqueeze_dim" for name in kwargs):
+            q, k, cos, sin, *rest = args
+            head_axis = kwargs.get("unsqueeze_dim", rest[0] if rest else 1)
+            if self._serves(q, k, cos, head_axis):
+                return rk.apply_rotary_pos_emb(q, k, cos, sin, head_axis, interleaved=self.interleaved)
+        return self.stock(*args, **kwargs)
 
     def vision(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
         """Heads are `[tokens, heads, head_dim]`, with or without a batch of one, and angles `[tokens, width]`."""
         q_rows, k_rows = (x[None] if x.dim() == 3 else x for x in (q, k))
         if self._serves(q_rows, k_rows, cos[None], 2):
-            q_out, k_out = rk.apply_rotary_pos_emb(q_rows, k_rows, cos[None], sin[None], 2, interleaved=self.interleaved)
+            q_out, k_out = rk.apply_rotary_pos_emb(
+                q_rows, k_rows, cos[None], sin[None], 2, interleaved=self.interleaved
+            )
             return q_out.view(q.shape), k_out.view(k.shape)
         return self.stock(q, k, cos, sin)
 
@@ -66,20 +79,19 @@ def rotary_function_name(module: nn.Module) -> str | None:
 
 
 def swap_rotation(layer: nn.Module, name: str, dtype: torch.dtype) -> Swap:
+    stock: type = type(layer)
     with probing(layer):
-        device = next(layer.parameters()).device
-        return Swap(layer, _rotating_class(type(layer), name, global_of(type(layer).forward, name), device, dtype), "RoPE")
+        device, function = device_of(layer), global_of(type(layer).forward, name)
+        rotation = _equal_rotation(function, name)
+        for call in _calls(name, HEAD_DIM):
+            call = tuple(x.to(device, dtype) if isinstance(x, Tensor) else x for x in call)
+            require_same_results(list(_stand_in(rotation, name)(*call)), list(function(*call)), dtype)
+    return Swap(_rotating_class(stock, name, rotation, device), "the rotary function")
 
 
 @cache
-def _rotating_class(
-    stock: type[nn.Module], name: str, function: Method, device: torch.device, dtype: torch.dtype
-) -> type[nn.Module]:
-    rotation = _equal_rotation(function, name)
-    ours = _stand_in(rotation, name)
-    for call in _calls(name, HEAD_DIM, lambda x: x.to(device, dtype), lambda x: x.to(device, dtype)):
-        require_same_results(list(ours(*call)), list(function(*call)), dtype)
-    rewired = rewire(stock.forward, scope={name: ours})
+def _rotating_class(stock: type[nn.Module], name: str, rotation: Rotation, device: torch.device) -> type[nn.Module]:
+    rewired = rewire(stock.forward, scope={name: _stand_in(rotation, name)})
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return (rewired if is_inference(self, device) else stock.forward)(self, *args, **kwargs)
@@ -89,12 +101,12 @@ def _rotating_class(
 
 def _equal_rotation(function: Method, name: str) -> Rotation:
     for interleaved in (False, True):
-        eager = _stand_in(Rotation(function, interleaved, True, True), name)
-        if _agree(eager, function, _calls(name, HEAD_DIM)):
-            narrow = _agree(eager, function, _calls(name, HEAD_DIM // 2))
-            mixed = _calls(name, HEAD_DIM, Tensor.bfloat16)[0]
-            return Rotation(function, interleaved, narrow, all(x.dtype == torch.bfloat16 for x in function(*mixed)))
-    raise LeftAlone(f"its {name} is not a rotation that the kernels have")
+        ours = _stand_in(Rotation(function, interleaved, takes_narrow_angles=True), name)
+        if _agree(ours, function, _calls(name, HEAD_DIM)):
+            q, k, cos, sin = _calls(name, HEAD_DIM)[0]
+            keeps_dtype = all(x.dtype == torch.bfloat16 for x in function(q.bfloat16(), k.bfloat16(), cos, sin))
+            return Rotation(function, interleaved, _agree(ours, function, _calls(name, HEAD_DIM // 2)), keeps_dtype)
+    raise LeftAlone(f"its {name} takes other arguments than the kernels, or gives other results")
 
 
 def _stand_in(rotation: Rotation, name: str) -> Method:
@@ -107,15 +119,10 @@ def _agree(ours: Method, stock: Method, calls: list[tuple[Any, ...]]) -> bool:
     return False
 
 
-def _calls(
-    name: str,
-    width: int,
-    heads: Callable[[Tensor], Tensor] = Tensor.float,
-    angles: Callable[[Tensor], Tensor] = Tensor.float,
-) -> list[tuple[Any, ...]]:
+def _calls(name: str, width: int) -> list[tuple[Any, ...]]:
     """Each form of call that a stand-in serves, with no two angles alike."""
-    q, k = (heads(noise(BATCH, TOKENS, HEADS, HEAD_DIM, seed=seed)) for seed in (0, 1))
-    cos, sin = (angles(noise(BATCH, TOKENS, width, seed=seed)) for seed in (2, 3))
+    q, k = (noise(BATCH, TOKENS, HEADS, HEAD_DIM, seed=seed) for seed in (0, 1))
+    cos, sin = (noise(BATCH, TOKENS, width, seed=seed) for seed in (2, 3))
     if name == VISION_FUNCTION:
         return [(q[0], k[0], cos[0], sin[0]), (q[:1], k[:1], cos[0], sin[0])]
     return [(q.transpose(1, 2), k.transpose(1, 2), cos, sin), (q, k, cos, sin, 2)]

@@ -31,10 +31,11 @@ def can_write(layer: Any, k: Tensor) -> bool:
 def take_slots(cache: Any, layer: Any, k: Tensor, reservations: list[Reservation] | None) -> Tensor:
     """The slots for these keys in one layer, whose length grows by their number.
 
-    Under torch.compile the first layer of a step fills `reservations` for all, so that the rest launch nothing.
+    In a compiled decode step the first layer fills `reservations` for all, so that the rest launch nothing. A prefill
+    does not: Inductor would build every layer's mask before the lengths grow, and those masks are large.
     """
     tokens = k.shape[2]
-    if reservations is None:
+    if reservations is None or tokens > 1:
         slots = _slots(layer.cumulative_length.view(1), layer.keys, tokens)
         layer.cumulative_length.add_(tokens)
         return slots[0]
@@ -46,13 +47,19 @@ def take_slots(cache: Any, layer: Any, k: Tensor, reservations: list[Reservation
     return mine.slots
 
 
+def stored(x: Tensor) -> Tensor:
+    """The same values, which Inductor must now keep in memory. Else it computes them anew for each op of ours."""
+    x = x.contiguous()
+    return x.as_strided(x.shape, x.stride())
+
+
 def _is_like(part: Any, shape: tuple[int, ...], k: Tensor) -> bool:
     return bool(part.shape == shape and part.dtype == k.dtype and part.device == k.device)
 
 
 def _reserve(layers: list[Any], tokens: int) -> list[Reservation]:
     lengths = [layer.cumulative_length for layer in layers]
-    slots = _slots(torch.stack(lengths), layers[0].keys, tokens)
+    slots = stored(_slots(torch.stack(lengths), layers[0].keys, tokens))
     # Inductor makes one kernel of a foreach op, where a loop would give one for each layer.
     grown = torch._foreach_add(lengths, tokens)
     return [Reservation(layer, slots[index], grown[index]) for index, layer in enumerate(layers)]
