@@ -111,9 +111,10 @@ def _norms(layer: nn.Module, trace: Trace, dtype: torch.dtype) -> tuple[tuple[No
         weight = getattr(module, "weight", None)
         norms.append(Norm(name, type(module), None if weight is None else weight.dtype))
         options.append(_norm_options(module, x.shape[-1]) if can_skip(module, type(module)) else None)
-    if options[0] is None or options[0] != options[1] or any(norm.weight_dtype not in (None, dtype) for norm in norms):
+    weight_dtype = norms[0].weight_dtype
+    if options[0] is None or options[0] != options[1] or weight_dtype != norms[1].weight_dtype:
         return (), {}
-    return tuple(norms), options[0]
+    return tuple(norms), {**options[0], "weight_dtype": weight_dtype or dtype}
 
 
 def _sole_source(trace: Trace, x: Tensor) -> str | None:

@@ -74,7 +74,7 @@ def decode(model, cache, step=None, *, batch=2, chunks=(4, 3, 1, 1), padded=True
             "attention_mask": mask if cache.is_compileable else mask[:, :stop],
             "position_ids": positions[:, start:stop].clone(),
         }
-        run = step if step and start else model
+        run = model if step is None or not start else step
         output = run(ids[:, start:stop].clone(), past_key_values=cache, **(padding if padded else {}))
         logits.append(output.logits.clone())
         start = stop

@@ -104,6 +104,19 @@ def test_half_precision_is_as_close_to_fp32_as_stock(model_type, dtype, device):
     assert 0 < (ours - wanted).norm() <= 1.05 * (theirs - wanted).norm()
 
 
+def test_fp32_norm_weights_in_a_bf16_model(device):
+    model = tiny("gemma3_text", device, torch.bfloat16, **MIXED)
+    for layer in model.model.layers:
+        layer.self_attn.q_norm.float()
+        layer.self_attn.k_norm.float()
+    stock, exact = copy.deepcopy(model), copy.deepcopy(model).float()
+    patch(model)
+    with our_calls() as calls:
+        ours, theirs, wanted = (decode(m, new_cache(m, "dynamic"), batch=16).float() for m in (model, stock, exact))
+    assert calls["q_weight"] == 4 * LAYERS
+    assert 0 < (ours - wanted).norm() <= 1.05 * (theirs - wanted).norm()
+
+
 @pytest.mark.parametrize(
     "scaling",
     [

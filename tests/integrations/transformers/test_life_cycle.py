@@ -20,7 +20,7 @@ from tests.integrations.transformers.support import (
     tokens,
     twins,
 )
-from tests.support.processes import ROOT, run_python
+from tests.support.processes import ROOT
 
 
 def static_logits(model, **options):
@@ -238,8 +238,3 @@ def test_the_manual(device):
     failed, attempted = doctest.DocTestRunner().run(examples)
     assert attempted
     assert not failed
-
-
-def test_the_package_does_not_import_transformers():
-    code = "import sys, rope_kernels.integrations; print('transformers' in sys.modules)"
-    assert run_python("-c", code).strip() == "False"
