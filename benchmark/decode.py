@@ -183,7 +183,7 @@ def count(variant: Variant) -> Row:
     decoder = _decoder(variant)
     token = decoder.rewind()
     decoder.synchronize()
-    with profile() as profiler:
+    with profile(acc_events=True) as profiler:
         decoder.step(token)
         decoder.synchronize()
     place = variant.settings.device.upper()
@@ -248,7 +248,7 @@ def run(variants: list[Variant], blocks: int, seconds: float) -> list[Row]:
         team.stop(variant)
     for variant, row in rows.items():
         if variant.name != "stock":
-            row |= _compare(row, rows.get(variant._replace(name="stock")))
+            row |= compare(row, rows.get(variant._replace(name="stock")))
     for variant, failure in team.failures.items():
         rows.setdefault(variant, {})["failure"] = failure
     for row in rows.values():
@@ -256,7 +256,7 @@ def run(variants: list[Variant], blocks: int, seconds: float) -> list[Row]:
     return [{"model": variant.model, "variant": variant.name, **rows[variant]} for variant in variants]
 
 
-def _compare(row: Row, stock: Row | None) -> Row:
+def compare(row: Row, stock: Row | None) -> Row:
     if stock is None:
         return {"failure": "there is no stock model to check it against"}
     result: Row = {"logit_error": _distance(row["logits"], stock["logits"])}
@@ -265,7 +265,7 @@ def _compare(row: Row, stock: Row | None) -> Row:
     # Two BF16 runs that round independently differ by √2 times the error of either.
     if not result["logit_error"] <= 2 * stock["fp32_error"]:
         result["failure"] = f"its logits are further from the stock model's than twice {stock['fp32_error']}"
-    if not any(line.startswith("swapped") for line in row["swaps"]) or any("left" in line for line in row["swaps"]):
+    if not all(line.startswith("swapped") and "rotary function" not in line for line in row["swaps"]):
         result["failure"] = f"it is not fully patched: {row['swaps']}"
     return result
 
@@ -294,7 +294,7 @@ def parser() -> argparse.ArgumentParser:
     options.add_argument("--cache-length", type=int, default=512, help="the prompt fills half of it")
     options.add_argument("--steps", type=int, default=24, help="decode steps in a block")
     options.add_argument("--blocks", type=int, default=9)
-    options.add_argument("--compile-seconds", type=float, default=200, help="drop the variants that take longer")
+    options.add_argument("--compile-seconds", type=float, default=300, help="drop the variants that take longer")
     return options
 
 
