@@ -59,11 +59,13 @@ class Call:
         self._prologue, self._angles, self._cache = prologue, angles, cache
         self._weights = [getattr(layer, norm.name).weight for norm in prologue.norms if norm.weight_dtype]
         self._pending: tuple[Tensor, ...] = ()
+        self._rotated_k: Tensor | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._cache, name)
 
     def rotate(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        _require_checked_path(self._rotated_k is None)
         axis = self._prologue.head_axis
         q, k = q.transpose(axis, 2), k.transpose(axis, 2)
         # New tensors, since a hook on a projection may have kept its output.
@@ -71,9 +73,13 @@ class Call:
         self._pending = (q, k, q_out, k_out)
         if self._cache is None:
             self._launch(self._prologue.op)
-        return q_out.transpose(axis, 2), k_out.transpose(axis, 2)
+        self._rotated_k = k_out.transpose(axis, 2)
+        return q_out.transpose(axis, 2), self._rotated_k
 
     def update(self, k: Tensor, v: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        if self._rotated_k is None:
+            return self._cache.update(k, v, layer_idx, *args, **kwargs)
+        _require_checked_path(k is self._rotated_k and bool(self._pending))
         layer, op = self._cache.layers[layer_idx], self._prologue.caching_op
         if op is None or not static_cache.can_write(layer, k):
             self._launch(self._prologue.op)
@@ -88,8 +94,8 @@ class Call:
         return layer.keys, layer.values
 
     def finish(self) -> None:
-        if self._pending:
-            raise RuntimeError("a patched layer did not update its cache: patch this model with cache_write=False")
+        norms_lost = self._rotated_k is None and bool(self._prologue.norms)
+        _require_checked_path(not self._pending and not norms_lost)
 
     def _launch(self, op: rk.FusedRoPEForward, **cache_arguments: Any) -> None:
         q, k, q_out, k_out = (x.flatten(0, 1) for x in self._pending)
@@ -141,6 +147,14 @@ def fused_forward(stock: Method, prologue: Prologue) -> Method:
 @cache
 def fused_class(stock: type[nn.Module], prologue: Prologue) -> type[nn.Module]:
     return subclass(stock, forward=fused_forward(stock.forward, prologue), _skip_norm=_skip_norm)
+
+
+def _require_checked_path(followed: bool) -> None:
+    if not followed:
+        raise RuntimeError(
+            "a patched attention layer left the path that patch() checked: call patch() again if its settings have "
+            "changed, or else pass qk_norm=False and cache_write=False"
+        )
 
 
 def _is_unchanged(module: Any, norm: Norm) -> bool:

@@ -29,7 +29,8 @@ class Quirky(modeling_qwen3.Qwen3Attention):
             k.clamp_(-1e4, 1e4)
         if quirk == "V made from the normed K":
             v = v + k
-        q, k = apply_rotary_pos_emb(q, k, cos, sin)
+        if quirk != "no rotation":
+            q, k = apply_rotary_pos_emb(q, k, cos, sin)
         if quirk == "norm used again":
             v = self.k_norm(v)
         if quirk == "two rotations":
@@ -41,10 +42,17 @@ class Quirky(modeling_qwen3.Qwen3Attention):
         if quirk == "K scaled for the cache":
             k = k * 1.0001
         cache = past_key_values if cache is None else cache
-        if cache is not None:
+        if cache is not None and quirk != "no update":
             k, v = cache.update(k, v, self.layer_idx)
         attended, _ = ALL_ATTENTION_FUNCTIONS.get_interface("sdpa", None)(self, q, k, v, attention_mask)
         return self.o_proj(attended.flatten(2)), None
+
+
+def quirky(quirk, device):
+    model = tiny("qwen3", device)
+    for layer in model.model.layers:
+        layer.self_attn.__class__, layer.self_attn.quirk = Quirky, quirk
+    return model
 
 
 def assert_patch_keeps_results(model):
@@ -70,12 +78,18 @@ def assert_patch_keeps_results(model):
     ],
 )
 def test_other_data_flow(quirk, swap, entry, device):
-    model = tiny("qwen3", device)
-    for layer in model.model.layers:
-        layer.self_attn.__class__, layer.self_attn.quirk = Quirky, quirk
-    report, calls = assert_patch_keeps_results(model)
+    report, calls = assert_patch_keeps_results(quirky(quirk, device))
     assert {text.split(", since ")[0] for text in kinds(report.swapped, "self_attn")} == {swap}
     assert calls[entry] >= 4 * LAYERS
+
+
+@pytest.mark.parametrize("quirk", ["no rotation", "two rotations", "K scaled for the cache", "no update"])
+def test_a_path_that_appears_after_the_patch_raises(quirk, device):
+    model = quirky(None, device)
+    patch(model)
+    model.model.layers[0].self_attn.quirk = quirk
+    with pytest.raises(RuntimeError, match="left the path"):
+        decode(model, new_cache(model, "static"), chunks=(4,))
 
 
 class EpsOutsideTheRoot(modeling_qwen3.Qwen3RMSNorm):

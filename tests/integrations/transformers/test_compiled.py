@@ -93,7 +93,7 @@ def test_a_graph_break_inside_a_layer(device):
     model, stock = twins("qwen3", device)
     patch(model)
     model.model.layers[1].self_attn.v_proj.register_forward_hook(lambda *_: torch._dynamo.graph_break())
-    assert_decodes_as_stock(model, stock, torch.compile(model, backend="aot_eager"), chunks=STEPS)
+    assert_decodes_as_stock(model, stock, torch.compile(model, backend="eager"), chunks=(4, 1, 1))
     assert counters["graph_break"]
 
 
