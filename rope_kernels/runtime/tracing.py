@@ -106,8 +106,8 @@ def _write(
     """`written` are the `originals`, or the compiler's copies of those whose old values the graph still needs."""
     buffers = list(written[: len(originals)])
     for buffer, original in zip(buffers, originals, strict=True):
-        # Inductor makes such a copy from the wrong place if the buffer does not start its storage.
-        if buffer.storage_offset() and buffer.data_ptr() != original.data_ptr():
+        # Inductor makes such a copy from the wrong place if the original does not start its storage.
+        if buffer.data_ptr() != original.data_ptr():
             buffer.copy_(original)
     if called:
         tensors = {}

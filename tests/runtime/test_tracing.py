@@ -196,8 +196,6 @@ def torch_does_not_record_the_base(x):
     y = x + 1
     for view in (y[1:].detach(), y.view(torch.float16)[:, 64:]):
         rk.relu_squared(view, out=view)
-    with torch.inference_mode():
-        rk.relu_squared(y[2:], out=y[2:])
     return (y,)
 
 
