@@ -2,5 +2,6 @@
 
 from rope_kernels.configs.options import fused_options, rope_options, tail_options
 from rope_kernels.configs.source import ConfigSource
+from rope_kernels.configs.warning import ConfigWarning
 
-__all__ = ["ConfigSource", "fused_options", "rope_options", "tail_options"]
+__all__ = ["ConfigSource", "ConfigWarning", "fused_options", "rope_options", "tail_options"]

@@ -1,103 +1,134 @@
-"""What a model's code fixes and its config does not say, by `model_type`."""
+"""Every known `model_type`, by family. To add one, put its name in a row and run the sweep in tests/configs."""
 
-from dataclasses import dataclass, replace
-from enum import Enum, auto
+from dataclasses import replace
 
+from rope_kernels.configs.family import Family, Norm
 
-class Norm(Enum):
-    """What happens to Q and K before they turn."""
-
-    NONE = auto()
-    WEIGHT = auto()  # RMS norm of each head, times the weight.
-    ONE_PLUS_WEIGHT = auto()
-    WEIGHTLESS = auto()
-    OTHER = auto()  # Across heads, a layer norm, or weighted after the rotation: not the fused op's.
-
-
-@dataclass(frozen=True)
-class Family:
-    """The defaults describe Llama."""
-
-    interleaved: bool = False
-    reads_rope_interleave: bool = False  # Whether that key may change the pairing.
-    inverse: bool = False
-    has_rope: bool = True
-    latent: bool = False  # MLA: only a slice of each Q head turns, and all heads share one slice of K.
-    states_heads: bool = False  # Absent head_dim and num_key_value_heads do not follow from the other keys.
-    rotary_fraction: float | None = None  # For a config that states no width.
-    theta: float | None = None  # For a model that has no key for it.
-    learned_frequencies: bool = False
-    yarn_means_longrope: bool = False
-    layer_scheme: str | None = None  # A key of layers.SCHEMES.
-    wide_global_heads: bool = False
-    mrope_section: tuple[int, int, int] | None = None  # For a config that states none.
-    mrope_interleaved: bool = False
-    other_mrope: bool = False  # Neither chunked nor interleaved.
-    norm: Norm = Norm.NONE
-    norm_switch: str | None = None  # The key that turns the norm on.
-    v_norm: bool = False
-
-
+_LLAMA = Family()
 _ADJACENT = Family(interleaved=True)
 _MLA = Family(interleaved=True, latent=True)
-_QWEN3 = Family(states_heads=True, norm=Norm.WEIGHT)
+_NORMED = Family(norm=Norm.WEIGHT)
+_OTHER_NORM = Family(norm=Norm.OTHER)
+_QWEN2_VL = Family(mrope_section=(16, 24, 24))
+_QWEN3 = replace(_NORMED, states_heads=True)
 _QWEN3_NEXT = Family(states_heads=True, rotary_fraction=0.25, norm=Norm.ONE_PLUS_WEIGHT)
 _QWEN3_5 = replace(_QWEN3_NEXT, mrope_section=(11, 11, 10), mrope_interleaved=True)
-_QWEN3_VL = Family(norm=Norm.WEIGHT, mrope_section=(24, 20, 20), mrope_interleaved=True)
+_QWEN3_VL = replace(_NORMED, mrope_section=(24, 20, 20), mrope_interleaved=True)
 _GEMMA3 = Family(states_heads=True, layer_scheme="gemma3", norm=Norm.ONE_PLUS_WEIGHT)
+_GEMMA4 = replace(_QWEN3, wide_global_heads=True, own_rope_dict=True, v_norm=True)
+_NORMED_LOCAL = replace(_NORMED, still_global_layers=True)
+_MUSE = Family(still_global_layers=True, one_theta=True, norm=Norm.WEIGHTLESS)
 
-# Model types are listed without their "_text" suffix.
+# A name also stands for itself with the suffix "_text".
 _GROUPS = {
-    "axk1 deepseek_v3 glm4_moe_lite kimi_k2 kimi_k25 mistral4 sarvam_mla youtu": replace(
-        _MLA, reads_rope_interleave=True
+    # No RoPE, or only with a switch.
+    "glm5_next inkling2 jamba kimi_k3 kimi_linear nemotron_h zamba": Family(has_rope=False),
+    "esm": Family(rope_switch=("position_embedding_type", "rotary")),
+    "granitemoehybrid": Family(rope_switch=("position_embedding_type", "rope")),
+    "zamba2": Family(rope_switch=("use_mem_rope", True)),
+    # NeoX pairs, no norm.
+    """arcee aria bitnet csm csm_depth_decoder_model dbrx deepseek_ocr2 deepseek_ocr2_encoder dia_decoder
+    dia_encoder diffllama emu3_text_model eurobert evolla EvollaModel exaone falcon falcon_h1
+    gpt_neox_japanese gradium_phonon_tts granite granite4_vision granite_docling granite_swa granitemoe
+    granitemoe_swa granitemoeshared hrm hyperclovax internlm3 iquestcoder jais2 jetmoe kyutai_speech_to_text
+    lasr_encoder llama mimi mimi_decoder mimi_encoder minicpm5_moe minimax ministral mistral mixtral
+    mllama_text_model moshi nemotron3_diarization_audio nomic_bert olmo phimoe pocket_tts
+    pocket_tts_audio_tokenizer pocket_tts_audio_tokenizer_decoder pocket_tts_audio_tokenizer_encoder qwen2
+    qwen2_moe seed_oss smollm3 solar_open starcoder2 t5_gemma_module unlimited_ocr vaultgemma
+    voxtral_realtime voxtral_realtime_encoder""": _LLAMA,
+    "cwm higgs_audio_v2 ministral3 ultrabert": Family(own_rope_dict=True),
+    "gemma gemma2": Family(states_heads=True),
+    "gpt_oss": Family(states_heads=True, own_rope_dict=True),
+    "gte jina_embeddings_v3": Family(ignored_keys=("position_embedding_type",)),
+    "modernbert modernbert-decoder": Family(layer_scheme="modernbert", ignored_keys=("position_embedding_type",)),
+    "phi3 phi4_multimodal": Family(yarn_means_longrope=True),
+    # NeoX pairs in a part of the head.
+    "gpt_neox stablelm_epoch": Family(rotary_fraction=0.25),
+    "bamba dots3_note_audio_encoder glmasr_encoder nemotron recurrent_gemma": Family(rotary_fraction=0.5),
+    "mimo_v2_flash": Family(rotary_fraction=0.334, sliding_kv_factor=2, own_rope_dict=True),
+    "persimmon phi": Family(rotary_fraction=0.5, norm=Norm.OTHER, norm_switch="qk_layernorm"),
+    "stablelm": Family(rotary_fraction=0.25, norm=Norm.OTHER, norm_switch="qk_layernorm"),
+    "glm4_moe": replace(_NORMED, rotary_fraction=0.5, norm_switch="use_qk_norm"),
+    "minimax_m3 minimax_m3_vl": Family(states_heads=True, rotary_fraction=0.5, norm=Norm.ONE_PLUS_WEIGHT),
+    "qwen3_next": _QWEN3_NEXT,
+    # NeoX pairs after a norm of each head.
+    "hy_v3 qwen3": _QWEN3,
+    "doge dots1 lfm2 lfm2_moe molmo2 molmo3 qwen3_moe qwen3_omni_moe_talker_code_predictor": _NORMED,
+    "apertus apertus1p5 laguna lfm3 mellum": replace(_NORMED, own_rope_dict=True),
+    "liquid_codec_decoder liquid_codec_encoder": replace(_NORMED, own_rope_dict=True),
+    "param2moe sarvam_moe": replace(_NORMED, norm_switch="use_qk_norm"),
+    "step3p5": Family(layer_scheme="olmo3", norm=Norm.ONE_PLUS_WEIGHT),
+    "gemma3 t5gemma2_decoder t5gemma2_text": _GEMMA3,
+    "gemma3n": replace(_GEMMA3, norm=Norm.WEIGHT, v_norm=True),
+    "gemma4 gemma4_unified": _GEMMA4,
+    "diffusion_gemma embedding_gemma2": replace(_GEMMA4, global_kv_switch=None),
+    "nanochat": Family(inverse=True, norm=Norm.WEIGHTLESS, norm_after_rotation=True),
+    # NeoX pairs after a norm that the fused op lacks.
+    """chameleon cohere_asr_v2_decoder cohere_asr_v2_encoder esmc flex_olmo hunyuan_v1_dense hunyuan_v1_moe
+    olmo2 olmo_hybrid olmoe timesfm2_5""": _OTHER_NORM,
+    "minimax_m2": replace(_OTHER_NORM, states_heads=True),
+    "dory nemotron3_5_transcribe_asr_audio": replace(_OTHER_NORM, own_rope_dict=True),
+    "olmo3": replace(_OTHER_NORM, layer_scheme="olmo3"),
+    # Global layers without RoPE.
+    "afmoe": replace(_NORMED_LOCAL, states_heads=True),
+    "flint kolibri1_1 lara_mini": _NORMED_LOCAL,
+    "beam": replace(_NORMED_LOCAL, own_rope_dict=True),
+    "exaone4 exaone_moe kolibri1": replace(_NORMED_LOCAL, window_key="sliding_window"),
+    "muse_glimmer": _MUSE,
+    "muse_spark": replace(_MUSE, own_rope_dict=True),
+    "ergo": replace(_NORMED_LOCAL, interleaved=True),
+    "cohere2": replace(_ADJACENT, still_global_layers=True),
+    "cohere2_moe": replace(_ADJACENT, states_heads=True, still_global_layers=True, dense_layers_turn=True),
+    "llama4": replace(
+        _ADJACENT,
+        still_global_layers=True,
+        window_key="attention_chunk_size",
+        states_heads=True,
+        norm=Norm.WEIGHTLESS,
+        norm_switch="use_qk_norm",
+        norm_needs_rope=True,
+        norm_after_rotation=True,
     ),
-    "axk2 bailing_hybrid deepseek_v2 deepseek_v32 dots3_note glm_moe_dsa hy_v4 longcat_flash": _MLA,
-    "hy_v4_vl": replace(_MLA, mrope_section=(24, 20, 20), mrope_interleaved=True),
+    # Adjacent pairs.
+    "blt_global_transformer blt_local_decoder blt_local_encoder blt_patcher ernie4_5_moe": _ADJACENT,
+    "ernie4_5 helium": replace(_ADJACENT, states_heads=True),
+    "codegen gptj": replace(_ADJACENT, theta=10000.0),
+    "glm glm4": replace(_ADJACENT, states_heads=True, rotary_fraction=0.5),
+    "moonshine": replace(_ADJACENT, rotary_fraction=0.9),
+    "moonshine_streaming openai_privacy_filter": replace(_ADJACENT, own_rope_dict=True),
+    "cohere": replace(_ADJACENT, norm=Norm.OTHER, norm_switch="use_qk_norm"),
+    "pe_audio_encoder": replace(_ADJACENT, own_rope_dict=True, norm=Norm.WEIGHT),
+    # MLA.
+    "axk1 deepseek_v3 glm4_moe_lite kimi_k2 kimi_k25 sarvam_mla youtu": replace(_MLA, reads_rope_interleave=True),
+    "mistral4": replace(_MLA, reads_rope_interleave=True, own_rope_dict=True),
+    "axk2 bailing_hybrid deepseek_v2 deepseek_v32 glm_moe_dsa hy_v4 longcat_flash": _MLA,
+    "dots3_note": replace(_MLA, own_rope_dict=True, norm=Norm.OTHER),
+    "hy_v4_vl": replace(_MLA, mrope_section=(12, 10, 10), mrope_interleaved=True),
     "mistral_large4": replace(_MLA, learned_frequencies=True),
     "minicpm3": Family(latent=True),
     # V4 weights only its KV head, so Q takes a weight of ones.
-    "deepseek_v4 deepseek_v41": Family(
-        interleaved=True, states_heads=True, layer_scheme="deepseek_v4", norm=Norm.WEIGHT
-    ),
-    "glm5_next kimi_k3 kimi_linear": Family(has_rope=False),
-    "cohere": replace(_ADJACENT, norm=Norm.OTHER, norm_switch="use_qk_norm"),
-    "blt_global_transformer blt_local_decoder blt_local_encoder blt_patcher cohere2 ernie4_5_moe": _ADJACENT,
-    "cohere2_moe ernie4_5 helium": replace(_ADJACENT, states_heads=True),
-    "ergo": replace(_ADJACENT, norm=Norm.WEIGHT),
-    "codegen gptj": replace(_ADJACENT, theta=10000.0),
-    "glm glm4": replace(_ADJACENT, states_heads=True, rotary_fraction=0.5),
-    "glm4_moe": Family(rotary_fraction=0.5, norm=Norm.WEIGHT, norm_switch="use_qk_norm"),
+    "deepseek_v4 deepseek_v41": replace(_QWEN3, interleaved=True, layer_scheme="deepseek_v4"),
+    # MRoPE.
+    "paddleocr_vl qwen2_vl": _QWEN2_VL,
+    "qwen2_5_omni qwen2_5_omni_talker qwen2_5_vl": replace(_QWEN2_VL, timed_video=True),
     "glm4v glm_ocr": replace(_ADJACENT, mrope_section=(8, 12, 12)),
     "glm4v_moe": Family(rotary_fraction=0.5, mrope_section=(8, 12, 12)),
     "glm_image": Family(mrope_section=(8, 12, 12)),
-    # Llama 4 normalizes after the rotation, which keeps a head's length, so the order does not matter.
-    "llama4": replace(_ADJACENT, states_heads=True, norm=Norm.WEIGHTLESS, norm_switch="use_qk_norm"),
-    "gemma gemma2 gpt_oss": Family(states_heads=True),
-    "gemma3": _GEMMA3,
-    "gemma3n": replace(_GEMMA3, norm=Norm.WEIGHT, v_norm=True),
-    "gemma4 gemma4_unified": Family(states_heads=True, wide_global_heads=True, norm=Norm.WEIGHT, v_norm=True),
-    "minimax_m2": Family(states_heads=True, norm=Norm.OTHER),
-    "minimax_m3 minimax_m3_vl": Family(states_heads=True, rotary_fraction=0.5, norm=Norm.ONE_PLUS_WEIGHT),
-    "paddleocr_vl qwen2_5_omni qwen2_5_vl qwen2_vl": Family(mrope_section=(16, 24, 24)),
-    "afmoe hy_v3 qwen3": _QWEN3,
-    "apertus dots1 exaone4 exaone_moe lfm2 lfm2_moe qwen3_moe": Family(norm=Norm.WEIGHT),
-    "qwen3_next": _QWEN3_NEXT,
+    "qwen3_vl": replace(_QWEN3_VL, states_heads=True),
+    "qwen3_vl_moe": _QWEN3_VL,
+    "qwen3_omni_moe qwen3_omni_moe_talker": replace(_QWEN3_VL, timed_video=True),
+    "cohere_compass": replace(_QWEN3_VL, norm=Norm.NONE),
+    "cosmos3_edge": replace(_QWEN3_VL, own_rope_dict=True, norm=Norm.NONE),
     "qwen3_5 qwen3_5_moe": _QWEN3_5,
     "qwen4 qwen4_exp qwen4_moe": replace(_QWEN3_5, rotary_fraction=None),
-    "qwen3_vl": replace(_QWEN3_VL, states_heads=True),
-    "qwen3_omni_moe qwen3_vl_moe": _QWEN3_VL,
-    "cohere_compass cosmos3_edge": replace(_QWEN3_VL, norm=Norm.NONE),
     "ernie4_5_vl_moe": replace(_ADJACENT, other_mrope=True),
-    "hunyuan_vl": Family(other_mrope=True, norm=Norm.OTHER),
-    "chameleon flex_olmo hunyuan_v1_dense hunyuan_v1_moe olmo2 olmo_hybrid olmoe": Family(norm=Norm.OTHER),
-    "olmo3": Family(layer_scheme="olmo3", norm=Norm.OTHER),
-    "nanochat": Family(inverse=True, norm=Norm.WEIGHTLESS),
-    "gpt_neox": Family(rotary_fraction=0.25),
-    "nemotron recurrent_gemma": Family(rotary_fraction=0.5),
-    "persimmon phi": Family(rotary_fraction=0.5, norm=Norm.OTHER, norm_switch="qk_layernorm"),
-    "stablelm": Family(rotary_fraction=0.25, norm=Norm.OTHER, norm_switch="qk_layernorm"),
-    "phi3 phi4_multimodal": Family(yarn_means_longrope=True),
+    "hunyuan_vl": replace(_OTHER_NORM, other_mrope=True),
+    "neomme": Family(other_mrope=True, own_rope_dict=True, norm=Norm.WEIGHTLESS),
 }
 
 FAMILIES = {model_type: family for group, family in _GROUPS.items() for model_type in group.split()}
-UNLISTED = Family(reads_rope_interleave=True)
+UNLISTED = Family(reads_rope_interleave=True, timed_video=True)
+
+
+def find_family(model_type: str | None) -> Family | None:
+    return FAMILIES.get(model_type or "") or FAMILIES.get((model_type or "").removesuffix("_text"))

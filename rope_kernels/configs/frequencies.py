@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from rope_kernels.checks.options import finite, flag, one_of, positive
+from rope_kernels.configs.layer_lists import is_list
 from rope_kernels.configs.layers import Layer
 from rope_kernels.configs.section import agreed, count, list_of, missing, text
+from rope_kernels.configs.spellings import CONTEXT, FRACTION, ORIGINAL_CONTEXT, SCALING_TYPE, THETA
 from rope_kernels.tables.frequencies import Frequencies
 from rope_kernels.tables.scalings import (
     DynamicNTK,
@@ -18,26 +20,52 @@ from rope_kernels.tables.scalings import (
     yarn_amplitude,
 )
 
-CONTEXT_KEYS = ("max_position_embeddings", "n_positions")
-_TYPE_KEYS = ("rope_type", "type", "scaling_rope_type", "scaling_type")
-_ORIGINAL_CONTEXT = "original_max_position_embeddings"
+_TRAINED_CONTEXT = "max_trained_positions"
+_YARN_SHAPE_KEYS = ("beta_fast", "beta_slow", "mscale", "mscale_all_dim")
+# What each scaling reads in the dict. Any other key there is reported.
+_KEYS = {
+    "linear": ("factor",),
+    "dynamic": ("factor", "alpha", _TRAINED_CONTEXT),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "yarn": ("factor", "attention_factor", "apply_yarn_scaling", "truncate", *_YARN_SHAPE_KEYS),
+    "longrope": ("factor", "attention_factor", "short_factor", "long_factor", "short_mscale", "long_mscale"),
+    "proportional": ("factor",),
+}
 
 
 def type_names(layer: Layer) -> dict[str, str]:
     """Return the scaling's name as each key spells it, by the key's path."""
-    return {layer.rope.path(key): name for key in _TYPE_KEYS if (name := layer.rope.get(text, key)) is not None}
+    return {layer.rope.path(key): name for key in SCALING_TYPE if (name := layer.rope.get(text, key)) is not None}
+
+
+def scaling_keys(layer: Layer) -> set[str]:
+    """Return the keys of the dict that its scaling accounts for."""
+    names = [_usual_name(layer, name) for key in SCALING_TYPE if isinstance(name := layer.rope.values.get(key), str)]
+    keys = {key for name in names for key in _KEYS.get(name, ())}
+    if layer.rope.values.get("apply_yarn_scaling") is False:
+        keys.add("attn_factor")
+    if "dynamic" in names and layer.rope.values.get("alpha"):  # Hunyuan's files have these, and its code does not.
+        keys.update(_YARN_SHAPE_KEYS)
+    return keys
 
 
 def rotary_fraction(layer: Layer) -> tuple[str, float] | None:
     """Return the key that gives the rotating share of a head, and its value."""
-    keys = ("partial_rotary_factor", "rotary_pct")
+    if not any(map(layer.rope.has, FRACTION)):
+        key = "partial_rotary_factors"
+        if listed := layer.listed(_fraction, key, "rotary_dim"):
+            return layer.config.path(key), listed
     for section in (layer.rope, layer.config):
-        if (fraction := section.get(positive, *keys)) is not None:
-            name = section.path(next(filter(section.has, keys)))
-            if fraction > 1:
-                raise ValueError(f"{name} must be at most 1, got {fraction}")
-            return name, fraction
+        if fraction := section.get(_fraction, *FRACTION):
+            return section.path(next(filter(section.has, FRACTION))), fraction
     return None
+
+
+def _fraction(name: str, value: object) -> float:
+    fraction = positive(name, value)
+    if fraction > 1:
+        raise ValueError(f"{name} must be at most 1, got {fraction}")
+    return fraction
 
 
 def read_frequencies(layer: Layer, max_positions: int) -> Frequencies:
@@ -51,19 +79,25 @@ def read_frequencies(layer: Layer, max_positions: int) -> Frequencies:
 
 
 def _theta(layer: Layer) -> float:
-    keys = ("rope_theta", "rotary_emb_base") if layer.theta_key == "rope_theta" else (layer.theta_key,)
+    config = layer.config
+    keys = THETA if layer.theta_key == "rope_theta" else (layer.theta_key,)
     return (
-        layer.rope.get(positive, "rope_theta")
+        (None if layer.family.one_theta else layer.listed(finite, "layer_rope_theta", "frequencies"))
+        or layer.rope.get(positive, "rope_theta")
         or layer.family.theta
-        or layer.config.require(positive, *keys, override="frequencies")
+        or (layer.listed(positive, "rope_theta", "frequencies") if is_list(config, "rope_theta") else None)
+        or config.require(positive, *keys, override="frequencies")
     )
 
 
+def _usual_name(layer: Layer, name: str) -> str:
+    return "longrope" if name == "su" or (name == "yarn" and layer.family.yarn_means_longrope) else name
+
+
 def _scaling_type(layer: Layer) -> str:
-    synonyms = {"su": "longrope", **({"yarn": "longrope"} if layer.family.yarn_means_longrope else {})}
     names = {path: one_of(path, name, (*_READERS, "su", "mrope")) for path, name in type_names(layer).items()}
     # "mrope" is about positions, and leaves the scaling to any other key.
-    name = agreed({path: synonyms.get(name, name) for path, name in names.items() if name != "mrope"})
+    name = agreed({path: _usual_name(layer, name) for path, name in names.items() if name != "mrope"})
     if name is None and any(map(layer.rope.has, ("factor", "alpha", "short_factor", "long_factor"))):
         raise missing(layer.rope.path("rope_type"), "frequencies")
     return name or "default"
@@ -74,21 +108,22 @@ def _number(layer: Layer, key: str) -> float:
 
 
 def _context(layer: Layer) -> int:
-    return layer.config.require(count, *CONTEXT_KEYS, override="frequencies")
+    return layer.config.require(count, *CONTEXT, override="frequencies")
 
 
 def _original_context(layer: Layer) -> int:
     sections = (layer.rope, layer.config)  # Phi-3 keeps it at the top level.
-    length = agreed({section.path(_ORIGINAL_CONTEXT): section.get(count, _ORIGINAL_CONTEXT) for section in sections})
+    length = agreed({section.path(ORIGINAL_CONTEXT): section.get(count, ORIGINAL_CONTEXT) for section in sections})
     if length is None:
-        raise missing(layer.rope.path(_ORIGINAL_CONTEXT), "frequencies")
+        raise missing(layer.rope.path(ORIGINAL_CONTEXT), "frequencies")
     return length
 
 
 def _dynamic(layer: Layer, max_positions: int) -> Scaling:
     if layer.rope.get(finite, "alpha"):
         return DynamicNTK(alpha=_number(layer, "alpha"))
-    return DynamicNTK(factor=_number(layer, "factor"), original_max_positions=_context(layer))
+    trained = layer.rope.get(count, _TRAINED_CONTEXT) or layer.config.get(count, _TRAINED_CONTEXT)
+    return DynamicNTK(factor=_number(layer, "factor"), original_max_positions=trained or _context(layer))
 
 
 def _llama3(layer: Layer, max_positions: int) -> Scaling:
@@ -108,7 +143,9 @@ def _yarn(layer: Layer, max_positions: int) -> Scaling:
 
     amplitude = rope.get(positive, "attention_factor")
     mscale, mscale_all_dim = rope.get(finite, "mscale"), rope.get(finite, "mscale_all_dim")
-    if amplitude is None and layer.is_deepseek_v4:
+    if amplitude is None and rope.get(flag, "apply_yarn_scaling") is False:
+        amplitude = rope.get(positive, "attn_factor") or 1.0
+    elif amplitude is None and layer.is_deepseek_v4:
         amplitude = 1.0
     elif amplitude is None and mscale and mscale_all_dim:
         amplitude = yarn_amplitude(factor, mscale) / yarn_amplitude(factor, mscale_all_dim)

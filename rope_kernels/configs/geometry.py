@@ -7,10 +7,9 @@ from typing import Any
 from rope_kernels.checks.options import flag, integer
 from rope_kernels.configs.frequencies import rotary_fraction, type_names
 from rope_kernels.configs.layers import Layer
+from rope_kernels.configs.omitted import omitted_value
 from rope_kernels.configs.section import agreed, count, list_of, missing
-
-_HEAD_COUNT_KEYS = ("num_attention_heads", "n_head", "n_heads")
-_HIDDEN_SIZE_KEYS = ("hidden_size", "n_embd", "d_model")
+from rope_kernels.configs.spellings import HEADS, HIDDEN_SIZE, KV_HEADS
 
 
 def is_latent(layer: Layer) -> bool:
@@ -23,7 +22,8 @@ def turns_last_channels(layer: Layer) -> bool:
 
 
 def num_heads(layer: Layer) -> int:
-    return layer.config.require(count, *_HEAD_COUNT_KEYS, override="num_heads")
+    listed = layer.listed(count, "num_attention_heads_per_layer", "num_heads")
+    return listed or layer.config.require(count, *HEADS, override="num_heads")
 
 
 def num_kv_heads(layer: Layer, overrides: Mapping[str, Any]) -> int:
@@ -32,10 +32,13 @@ def num_kv_heads(layer: Layer, overrides: Mapping[str, Any]) -> int:
         return 1
     if config.get(flag, "multi_query") and not config.get(flag, "new_decoder_architecture"):  # Falcon-7B.
         return 1
-    if stated := config.get(count, "num_key_value_heads", "num_kv_heads"):
+    if stated := layer.listed(count, "num_key_value_heads_per_layer", "num_kv_heads") or config.get(count, *KV_HEADS):
         return stated
     if layer.family.states_heads and "num_key_value_heads" not in config.values:
         raise missing(config.path("num_key_value_heads"), "num_kv_heads")
+    omitted, heads = _omitted(layer, "num_key_value_heads"), config.values.get("num_attention_heads")
+    if omitted and isinstance(heads, int) and heads % omitted == 0:  # No model runs with any other.
+        return omitted
     # Without grouping, K has as many heads as Q, also in a tensor-parallel shard.
     return integer("num_heads", overrides["num_heads"]) if "num_heads" in overrides else num_heads(layer)
 
@@ -58,13 +61,21 @@ def whole_head_dim(layer: Layer) -> int:
     return still + head_dim(layer)
 
 
+def v_head_dim(layer: Layer) -> int | None:
+    """Return the width of a V head, if it is not K's. MLA's V is not the op's, which sees only a slice of K."""
+    width = None if is_latent(layer) else layer.config.get(count, "v_head_dim")
+    return None if width == _stated_head_dim(layer) else width
+
+
 def _stated_head_dim(layer: Layer) -> int | None:
     config = layer.config
     if is_latent(layer):
         return config.get(count, "qk_rope_head_dim")
     if config.has("head_dim") or layer.family.states_heads:
         return config.get(count, "head_dim")
-    hidden_size, heads = config.get(count, *_HIDDEN_SIZE_KEYS), config.get(count, *_HEAD_COUNT_KEYS)
+    if omitted := _omitted(layer, "head_dim"):
+        return omitted
+    hidden_size, heads = config.get(count, *HIDDEN_SIZE), config.get(count, *HEADS)
     return hidden_size // heads if hidden_size and heads else None
 
 
@@ -78,10 +89,12 @@ def rotary_dim(layer: Layer, op_head_dim: int) -> int:
 
     model_head_dim = _stated_head_dim(layer) or op_head_dim
     claims = {config.path(key): config.get(count, key) for key in ("rotary_dim", "qk_rope_head_dim")}
+    if layer.rope.has("rotary_dim"):
+        claims[layer.rope.path("rotary_dim")] = layer.rope.get(count, "rotary_dim")
     if stated := rotary_fraction(layer):
         name, fraction = stated
         claims[f"{name} ({fraction} of {model_head_dim})"] = int(model_head_dim * fraction)
-    width = agreed(claims)
+    width = agreed(claims) or _omitted(layer, "rotary_dim")
     if width is None and layer.is_deepseek_v4:
         raise missing(config.path("qk_rope_head_dim"), "rotary_dim")
     if width is None:
@@ -112,6 +125,11 @@ def mrope_interleaved(layer: Layer) -> bool:
     fixed = layer.family.mrope_interleaved if layer.family.mrope_section else None
     stated = layer.rope.get(flag, "mrope_interleaved")
     return bool(agreed({layer.rope.path("mrope_interleaved"): stated, _by_type(layer): fixed}))
+
+
+def _omitted(layer: Layer, key: str) -> int | None:
+    """A null, unlike an absent key, tells transformers to derive the value."""
+    return None if key in layer.config.values else omitted_value(layer.model_type, key)
 
 
 def _by_type(layer: Layer) -> str:

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 from rope_kernels.checks.options import flag
-from rope_kernels.configs.families import FAMILIES, UNLISTED, Family
+from rope_kernels.configs import spellings
+from rope_kernels.configs.families import UNLISTED, find_family
+from rope_kernels.configs.family import Family
 from rope_kernels.configs.section import Section, text
 from rope_kernels.configs.source import ConfigSource, load
 
@@ -13,27 +15,45 @@ _TEXT_MODEL_KEYS = ("text_config", "thinker_config", "llm_config", "language_con
 @dataclass(frozen=True)
 class Model:
     config: Section
+    wrappers: tuple[Section, ...]  # The configs that it lies in, outermost first.
     model_type: str | None
     family: Family
 
 
 def read_model(source: ConfigSource) -> Model:
-    config = Section(load(source))
-    model_types = [config.get(text, "model_type")]
-    while key := next(filter(config.has, _TEXT_MODEL_KEYS), None):
-        config = config.child(key)
-        model_types.append(config.get(text, "model_type"))
+    levels = [Section(load(source))]
+    while key := next(filter(levels[-1].has, _TEXT_MODEL_KEYS), None):
+        levels.append(levels[-1].child(key))
+    model_types = [level.get(text, "model_type") for level in levels]
 
     # A listed wrapper fixes its text model, whatever that calls itself. Any other, such as LLaVA, leaves it open.
-    listed = [name for name in model_types if name and name.removesuffix("_text") in FAMILIES]
-    if listed:
-        model = Model(config, listed[0], FAMILIES[listed[0].removesuffix("_text")])
-    else:
-        model = Model(config, model_types[-1], UNLISTED)
+    listed = [(name, family) for name in model_types if (family := find_family(name))]
+    model_type, family = listed[0] if listed else (next(filter(None, reversed(model_types)), None), UNLISTED)
+    model = Model(_with_attention_keys(spellings.with_usual_names(levels[-1])), tuple(levels[:-1]), model_type, family)
+    _require_rope(model)
+    return model
 
-    if not model.family.has_rope:
+
+def _with_attention_keys(config: Section) -> Section:
+    """Bring up the keys that DBRX and ChatGLM keep in places of their own."""
+    own = config.child_if_any("attn_config").renamed(num_key_value_heads="kv_n_heads", rope_theta="rope_theta")
+    if config.values.get("multi_query_attention"):
+        own = own.updated(config.renamed(num_key_value_heads="multi_query_group_num"))
+    stated = [usual[0] for usual in (spellings.KV_HEADS, spellings.THETA) if any(map(config.has, usual))]
+    return config.updated(own.without(*stated))
+
+
+def _require_rope(model: Model) -> None:
+    config, family = model.config, model.family
+    if not family.has_rope:
         raise ValueError(f"config has model_type {model.model_type!r}, whose text model has no RoPE")
+    if family.rope_switch:
+        key, value = family.rope_switch
+        if config.values.get(key) != value:
+            raise ValueError(
+                f"model_type {model.model_type!r} has no RoPE unless {config.path(key)} is {value!r}, "
+                f"got {config.values.get(key)!r}"
+            )
     for key in ("alibi", "mla_use_nope"):
         if config.get(flag, key):
             raise ValueError(f"config sets {config.path(key)}, so the model has no RoPE")
-    return model

@@ -1,14 +1,18 @@
 """Reads the norm that a layer applies to Q, K and V."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from rope_kernels.checks.options import flag, positive
-from rope_kernels.configs.families import UNLISTED, Norm
+from rope_kernels.checks.options import finite, flag, positive
+from rope_kernels.configs.families import UNLISTED
+from rope_kernels.configs.family import Norm
 from rope_kernels.configs.layers import Layer
+from rope_kernels.configs.spellings import EPS
+from rope_kernels.tables.frequencies import table_amplitude
 
 _NORM_SWITCHES = ("use_qk_norm", "qk_norm", "qk_layernorm")
-_EPS_KEYS = ("rms_norm_eps", "norm_eps")
+_ACROSS_HEADS = ("olmo", "per_layer")  # Values of qk_norm_type.
 
 
 def norm_options(layer: Layer, overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -22,8 +26,19 @@ def norm_options(layer: Layer, overrides: Mapping[str, Any]) -> dict[str, Any]:
         options["norm_weights"] = overrides.get("norm_weights", norm is not Norm.WEIGHTLESS)
         options["weight_offset"] = 1.0 if options["norm_weights"] and norm is Norm.ONE_PLUS_WEIGHT else 0.0
     if (qk_norm or v_norm) and "eps" not in overrides:
-        options["eps"] = layer.config.require(positive, *_EPS_KEYS, override="eps")
+        options["eps"] = layer.config.require(positive, *EPS, override="eps")
     return options
+
+
+def without_amplitude(layer: Layer, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keywords that change where a norm after the rotation cancels the table's amplitude."""
+    frequencies = options.get("frequencies")
+    if not (layer.family.norm_after_rotation and options["qk_norm"] and frequencies):
+        return {}
+    if (amplitude := table_amplitude(frequencies)) == 1:
+        return {}
+    scaling = replace(frequencies.scaling, amplitude=1.0)
+    return {"frequencies": replace(frequencies, scaling=scaling), "eps": finite("eps", options["eps"]) / amplitude**2}
 
 
 def _has_qk_norm(layer: Layer) -> bool:
@@ -37,9 +52,11 @@ def _has_qk_norm(layer: Layer) -> bool:
                 )
     if family.norm_switch and not config.require(flag, family.norm_switch, override="qk_norm"):
         return False
-    if family.norm is Norm.OTHER:
+    if family.norm is Norm.NONE or (family.norm_needs_rope and not layer.turns):
+        return False
+    if family.norm is Norm.OTHER or config.values.get("qk_norm_type") in _ACROSS_HEADS:
         raise ValueError(
             f"model_type {layer.model_type!r} does not normalize Q and K as the fused op does, head by head before "
             "the rotation. Pass qk_norm=False and apply the model's norm yourself."
         )
-    return family.norm is not Norm.NONE
+    return True

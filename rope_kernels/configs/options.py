@@ -5,13 +5,16 @@ from typing import Any
 
 from rope_kernels.checks.options import integer
 from rope_kernels.configs import geometry
+from rope_kernels.configs.assumptions import assumptions
 from rope_kernels.configs.families import UNLISTED
-from rope_kernels.configs.frequencies import CONTEXT_KEYS, read_frequencies
-from rope_kernels.configs.layers import Layer, distinct_layer_types, read_layer
+from rope_kernels.configs.frequencies import read_frequencies
+from rope_kernels.configs.layers import Layer, read_layer, turning_layer_types
+from rope_kernels.configs.length import stated_context, table_rows
 from rope_kernels.configs.model import read_model
-from rope_kernels.configs.norm import norm_options
-from rope_kernels.configs.section import count
+from rope_kernels.configs.norm import norm_options, without_amplitude
 from rope_kernels.configs.source import ConfigSource
+from rope_kernels.configs.unread import unread_keys
+from rope_kernels.configs.warning import Doubt, warn
 
 Options = dict[str, Any]
 
@@ -35,20 +38,22 @@ def _read(
     add: Callable[[Layer, Options], None], config: ConfigSource, layer_type: str | None, overrides: Mapping[str, Any]
 ) -> Options:
     model = read_model(config)
+    doubts: list[Doubt] = []
 
     def options_of(name: str | None) -> Options:
-        options = dict(overrides)
-        add(read_layer(model, name), options)
+        layer, options = read_layer(model, name), dict(overrides)
+        add(layer, options)
+        doubts.extend(assumptions(model, layer, options, by_name=layer_type is not None))
+        doubts.extend(unread_keys(layer, options))
         return options
 
-    choices = distinct_layer_types(model)
-    if layer_type is not None or not choices:
-        return options_of(layer_type)
-    first, *others = map(options_of, choices)
+    choices = turning_layer_types(model) if layer_type is None else []
+    first, *others = map(options_of, choices) if choices else [options_of(layer_type)]
     if any(other != first for other in others):
         raise ValueError(
             f"layer_type must be one of {', '.join(map(repr, choices))}, since the config's layers differ, got None"
         )
+    warn(doubts, overrides)
     return first
 
 
@@ -61,14 +66,27 @@ def _fill(options: Options, keyword: str, read: Callable[[], Any]) -> None:
 def _add_table(layer: Layer, options: Options) -> None:
     if "frequencies" in options and options["frequencies"] is None:  # The caller brings the table.
         return
-    _fill(options, "max_positions", lambda: layer.config.require(count, *CONTEXT_KEYS, override="max_positions"))
-    _fill(options, "frequencies", lambda: read_frequencies(layer, integer("max_positions", options["max_positions"])))
+    length = options["max_positions"] if "max_positions" in options else stated_context(layer)
+    _fill(options, "frequencies", lambda: read_frequencies(layer, integer("max_positions", length)))
+    scaling = getattr(options["frequencies"], "scaling", None)
+    _fill(options, "max_positions", lambda: table_rows(layer, scaling, bool(options.get("mrope_section"))))
 
 
-def _add_rope(layer: Layer, options: Options) -> None:
+def _require_turning(layer: Layer, options: Options) -> None:
+    if layer.still and not layer.turns and "rotary_dim" not in options:
+        layers = f"the layers of layer_type {layer.name!r} have" if layer.name else "every layer has"
+        raise ValueError(f"By {layer.still.cause}, {layers} no RoPE. Skip the op there, or use FusedRoPEForward.")
+
+
+def _add_heads(layer: Layer, options: Options) -> None:
     _fill(options, "num_kv_heads", lambda: geometry.num_kv_heads(layer, options))
     _fill(options, "num_heads", lambda: geometry.num_heads(layer))
     _fill(options, "head_dim", lambda: geometry.head_dim(layer))
+
+
+def _add_rope(layer: Layer, options: Options) -> None:
+    _require_turning(layer, options)
+    _add_heads(layer, options)
     head_dim = integer("head_dim", options["head_dim"])
     _fill(options, "rotary_dim", lambda: geometry.rotary_dim(layer, head_dim))
     if geometry.turns_last_channels(layer) and options["rotary_dim"] is not None:
@@ -83,8 +101,23 @@ def _add_rope(layer: Layer, options: Options) -> None:
 
 
 def _add_fused(layer: Layer, options: Options) -> None:
-    _add_rope(layer, options)
+    given = set(options)
+    if not layer.turns:
+        options.setdefault("rotary_dim", 0)
+    if options.get("rotary_dim") == 0:
+        _add_heads(layer, options)
+        options.setdefault("interleaved", False)
+        options.setdefault("mrope_section", None)
+        if options.get("frequencies") is None:  # There is no table for it to size.
+            options.pop("max_positions", None)
+    else:
+        _add_rope(layer, options)
     options.update(norm_options(layer, options) | options)
+    if "frequencies" not in given:
+        options.update({key: value for key, value in without_amplitude(layer, options).items() if key not in given})
+    wants_v = options.get("cache_dtype") is not None and "v_head_dim" not in options
+    if wants_v and (width := geometry.v_head_dim(layer)) not in (None, options["head_dim"]):
+        options["v_head_dim"] = width
 
 
 def _add_tail(layer: Layer, options: Options) -> None:
@@ -95,6 +128,7 @@ def _add_tail(layer: Layer, options: Options) -> None:
             "config must be of a model that turns the last channels of a head in adjacent pairs by one position, as "
             f"DeepSeek V4 does, got model_type {layer.model_type!r}. Use RoPEForward.from_config."
         )
+    _require_turning(layer, options)
     _fill(options, "num_heads", lambda: geometry.num_heads(layer))
     _fill(options, "head_dim", lambda: geometry.whole_head_dim(layer))
     _fill(options, "rotary_dim", lambda: geometry.rotary_dim(layer, integer("head_dim", options["head_dim"])))

@@ -1,5 +1,6 @@
 """Typed reading of one level of a config, with errors that name the key by its path."""
 
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -12,7 +13,8 @@ Check = Callable[[str, Any], T]
 
 def count(name: str, value: object, *, minimum: int = 1) -> int:
     """Check an integer, which some writers save as 4096.0."""
-    return integer(name, int(value) if isinstance(value, float) and value.is_integer() else value, minimum=minimum)
+    whole = int(value) if isinstance(value, float) and value.is_integer() else value
+    return integer(name, whole, minimum=minimum, maximum=sys.maxsize)
 
 
 def text(name: str, value: object) -> str:
@@ -77,11 +79,21 @@ class Section:
             raise TypeError(f"{self.path(key)} must be a mapping, got {values!r}")
         return Section({str(name): value for name, value in values.items()}, f"{self.path(key)}.")
 
+    def child_if_any(self, key: str) -> "Section":
+        """Like `child`, for a name that other models may use for something else."""
+        return self.child(key) if isinstance(self.values.get(key), Mapping) else Section({})
+
     def updated(self, other: "Section") -> "Section":
         """Return this section with the other's values on top."""
         given = {key: value for key, value in other.values.items() if value is not None or key not in self.values}
         prefix = self.prefix if self.values or not other.values else other.prefix
         return Section({**self.values, **given}, prefix, {**self.moved, **{key: other.path(key) for key in given}})
+
+    def without(self, *keys: str) -> "Section":
+        dropped = set(keys)
+        return Section(
+            {key: value for key, value in self.values.items() if key not in dropped}, self.prefix, self.moved
+        )
 
     def renamed(self, **new_to_old: str) -> "Section":
         """Return only the named values, under new keys."""

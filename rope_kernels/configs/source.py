@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
@@ -16,17 +17,59 @@ class ConfigObject(Protocol):
 
 ConfigSource: TypeAlias = ConfigObject | Mapping[str, Any] | str | os.PathLike[str]
 
+# Far above any model's config, and low enough that a wrong argument, such as the weights, fails at once.
+MAX_FILE_BYTES = 2**26
+MAX_DEPTH = 64
+MAX_VALUES = 2**21
+_TOO_DEEP = f"config must be nested at most {MAX_DEPTH} deep, but it goes deeper or contains itself"
+
 
 def load(config: ConfigSource) -> Mapping[str, Any]:
+    try:
+        values = _as_mapping(config)
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    _check_extent(values)
+    return values
+
+
+def _check_extent(values: Mapping[str, Any]) -> None:
+    """Bound the whole config once, so that no walk, comparison or message that follows can run away."""
+    level: list[Any] = [values]
+    total = 0
+    for _ in range(MAX_DEPTH):
+        total += sum(map(len, level))
+        if total > MAX_VALUES:
+            raise ValueError(f"config must have at most {MAX_VALUES} values, but it has more or contains itself")
+        children = chain.from_iterable(item.values() if isinstance(item, Mapping) else item for item in level)
+        level = [child for child in children if isinstance(child, list | tuple | Mapping)]
+        if not level:
+            return
+    raise ValueError(_TOO_DEEP)
+
+
+def _as_mapping(config: ConfigSource) -> Mapping[str, Any]:
     if isinstance(config, str | os.PathLike):
         return _read_file(Path(config).expanduser())
     if isinstance(config, Mapping):
         return config
     if isinstance(config, ConfigObject) and not isinstance(config, type):
-        return config.to_dict()
+        return _with_mapped_names(config, config.to_dict())
     raise TypeError(
         f"config must be a transformers config, a dict or the path of a config.json, got {type(config).__name__}"
     )
+
+
+def _with_mapped_names(config: object, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Add the usual names that the object, and each config in it, answers to through its `attribute_map`."""
+    names = getattr(config, "attribute_map", None) or {}
+    # A block list under the name layer_types has other entries than the layer types that callers pass.
+    result = {name: values[stored] for name, stored in names.items() if stored in values and name != "layer_types"}
+    for key, value in values.items():
+        child = getattr(config, "__dict__", {}).get(key)
+        is_config = isinstance(value, Mapping) and isinstance(child, ConfigObject)
+        result[key] = _with_mapped_names(child, value) if is_config else value
+    return result
 
 
 def _read_file(path: Path) -> Mapping[str, Any]:
@@ -37,9 +80,13 @@ def _read_file(path: Path) -> Mapping[str, Any]:
             f"config must be a config.json or its folder, but {path} does not exist. "
             "For a model on the Hub, pass transformers.AutoConfig.from_pretrained(name)."
         )
+    with path.open("rb") as file:
+        content = file.read(MAX_FILE_BYTES + 1)
+    if len(content) > MAX_FILE_BYTES:
+        raise ValueError(f"{path} is not a config.json: it is larger than {MAX_FILE_BYTES // 2**20} MiB")
     try:
         # Given bytes, json detects UTF-8, UTF-16 and a byte-order mark by itself.
-        values = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        values = json.loads(content, object_pairs_hook=_without_repeats)
     except ValueError as error:
         raise ValueError(f"{path} is not a valid config.json: {error}") from None
     if not isinstance(values, dict):

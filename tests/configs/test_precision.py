@@ -1,9 +1,7 @@
-"""Ops built by `from_config`, against each model's own rotary module, apply function and norm in transformers."""
+"""Ops built by `from_config` against a model's rotary module and norms, to the last bit or rounding."""
 
-import functools
 import importlib
 import json
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,9 +9,11 @@ import transformers
 
 import rope_kernels as rk
 from rope_kernels.configs import fused_options
-from rope_kernels.configs.families import FAMILIES, Norm
+from rope_kernels.configs.families import FAMILIES
+from rope_kernels.configs.family import Norm
+from tests.configs.rotary_module import Oracle
+from tests.configs.support import SAMPLES
 
-SAMPLES = Path(__file__).parent / "configs"
 LAYER_TYPES = {
     "gemma-3-27b": ["sliding_attention", "full_attention"],
     "gemma-4-31b": ["sliding_attention", "full_attention"],
@@ -26,15 +26,18 @@ SAMPLE_LAYERS = [
 ]
 TOKENS = 7
 
-# Not compared one by one: aliases that transformers lacks, and models with no rotary module or no table from a config.
-NO_ORACLE = {"deepseek_v41", "kimi_k2", "kimi_k25", "minimax_m3", "sarvam_mla", "codegen", "gptj"}
-# Their rotation changed between transformers 5.17 and 5.27. The families follow the later one.
-NO_ORACLE |= {"cohere_compass", "hy_v4"}
-COMPARED_FAMILIES = [
-    name
-    for name, family in FAMILIES.items()
-    if name not in NO_ORACLE and family.has_rope and not (family.learned_frequencies or family.other_mrope)
-]
+# The sweep covers every type. These also get random inputs, and a tolerance of one rounding.
+_COMPARED = """
+afmoe apertus axk1 axk2 bailing_hybrid blt_global_transformer blt_local_decoder blt_local_encoder blt_patcher
+chameleon cohere cohere2 cohere2_moe cosmos3_edge deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 dots1 dots3_note
+ergo ernie4_5 ernie4_5_moe exaone4 exaone_moe flex_olmo gemma gemma2 gemma3 gemma3n gemma4 gemma4_unified glm glm4
+glm4_moe glm4_moe_lite glm4v glm4v_moe glm_image glm_moe_dsa glm_ocr gpt_neox gpt_oss helium hunyuan_v1_dense
+hunyuan_v1_moe hy_v3 hy_v4_vl lfm2 lfm2_moe llama4 longcat_flash minicpm3 minimax_m2 minimax_m3_vl mistral4 nanochat
+nemotron olmo2 olmo3 olmo_hybrid olmoe paddleocr_vl persimmon phi phi3 phi4_multimodal qwen2_5_omni qwen2_5_vl
+qwen2_vl qwen3 qwen3_5 qwen3_5_moe qwen3_moe qwen3_next qwen3_omni_moe qwen3_vl qwen3_vl_moe qwen4 qwen4_exp
+qwen4_moe recurrent_gemma stablelm youtu
+"""
+COMPARED_FAMILIES = _COMPARED.split()
 # Some default configs do not fit their own MRoPE sections, or are incomplete.
 FITTING = {
     "glm4v": {"partial_rotary_factor": 0.5},
@@ -81,75 +84,6 @@ def nested_layer_types(config):
     return used or nested or [None]
 
 
-class Oracle:
-    """The pieces of transformers' model code for one layer type."""
-
-    def __init__(self, config, layer_type):
-        self.config = config.get_text_config()
-        self.layer_type = layer_type
-        self.code = importlib.import_module(type(self.config).__module__.replace(".configuration_", ".modeling_"))
-        self.rotary = self.text_class("RotaryEmbedding")(self.config)
-
-    def text_class(self, suffix):
-        others = ("Vision", "ViT", "Audio", "DiT", "Talker", "Cross", "Linear", "Wav")
-        names = [name for name in vars(self.code) if name.endswith(suffix) and not any(x in name for x in others)]
-        return getattr(self.code, min(names, key=lambda name: ("Text" not in name, len(name))))
-
-    def embeddings(self, positions):
-        layer = {"layer_type": self.layer_type} if self.layer_type else {}
-        return self.rotary(torch.zeros(1), positions.unsqueeze(-2), **layer)
-
-    def table(self, positions, op):
-        embeddings = self.embeddings(positions.expand(3, -1) if op.get("mrope_section") else positions)
-        if isinstance(embeddings, torch.Tensor):
-            return torch.cat([embeddings.real[0], embeddings.imag[0]], dim=-1)
-        cos, sin = (values[0] for values in embeddings)
-        if cos.shape[-1] == op["rotary_dim"]:  # Each angle is there twice, in the order that the model pairs in.
-            once = slice(None, None, 2) if torch.equal(sin[:, ::2], sin[:, 1::2]) else slice(cos.shape[-1] // 2)
-            cos, sin = cos[:, once], sin[:, once]
-        return torch.cat([cos, sin], dim=-1)
-
-    def rotate(self, x, positions):
-        """Turn `[T, H, D]` as the model's attention does."""
-        embeddings = self.embeddings(positions)
-        heads_first = x.transpose(0, 1)[None]
-        if isinstance(embeddings, torch.Tensor):
-            if self.config.model_type == "llama4_text":
-                return self.code.apply_rotary_emb(x[None], x[None], embeddings)[0][0]
-            return self.code.apply_rotary_emb(heads_first, heads_first, embeddings)[0][0].transpose(0, 1)
-
-        if hasattr(self.code, "apply_rotary_pos_emb_interleave"):
-            # It writes all first members and then all second ones, which a dot product of Q and K does not notice.
-            out = self.code.apply_rotary_pos_emb_interleave(heads_first, heads_first, *embeddings)[0]
-            return torch.stack(out.chunk(2, dim=-1), dim=-1).flatten(-2)[0].transpose(0, 1)
-
-        apply = self.code.apply_rotary_pos_emb
-        # These models cut out the channels that turn before they call it.
-        sliced = self.config.model_type in ("persimmon", "phi", "recurrent_gemma", "stablelm")
-        width = embeddings[0].shape[-1] if sliced else x.shape[-1]
-        turning, still = heads_first[..., :width], heads_first[..., width:]
-        if self.config.model_type.startswith(("deepseek_v4", "gemma3n", "gemma4")):  # One tensor a call.
-            out = apply(turning, *embeddings)
-        else:
-            out = apply(turning, turning, *embeddings)[0]
-        return torch.cat([out, still], dim=-1)[0].transpose(0, 1)
-
-    @functools.cached_property
-    def attention(self):
-        layer_types = getattr(self.config, "layer_types", None) or []
-        index = layer_types.index(self.layer_type) if self.layer_type in layer_types else 0
-        with torch.device("meta"):
-            return self.text_class("Attention")(self.config, layer_idx=index)
-
-    def norm(self, *names):
-        """The attention's norm of one of these names, with random weights, or `None`."""
-        module = next((getattr(self.attention, name) for name in names if hasattr(self.attention, name)), None)
-        if module is not None:
-            for weight in module.to_empty(device="cpu").requires_grad_(False).parameters():
-                weight.uniform_(-1, 1)
-        return module
-
-
 def random_inputs(options, limit):
     torch.manual_seed(0)
     q, k = (torch.randn(TOKENS, options[heads], options["head_dim"]) for heads in ("num_heads", "num_kv_heads"))
@@ -189,7 +123,7 @@ def test_a_file_its_object_and_the_file_that_saves_give_the_same_options(name, l
 @pytest.mark.parametrize(("name", "layer_type"), SAMPLE_LAYERS)
 def test_a_sample_has_the_models_rotation_and_its_whole_table(name, layer_type):
     op, oracle, options = assert_same_rotation(load_sample(name), layer_type)
-    assert len(op.table) == oracle.config.max_position_embeddings
+    assert len(op.table) == oracle.config.max_position_embeddings * (4 if name == "qwen2.5-vl-7b" else 1)
     last = torch.tensor([len(op.table) - 1])
     for rows in torch.arange(len(op.table)).split(8191):
         rows = torch.cat([rows, last])  # The model chooses LongRoPE's factors by the largest position that it sees.

@@ -1,0 +1,67 @@
+"""What a config leaves open, so that an op built from it rests on an assumption."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rope_kernels.configs.families import UNLISTED
+from rope_kernels.configs.frequencies import type_names
+from rope_kernels.configs.layer_lists import is_list
+from rope_kernels.configs.layers import Layer
+from rope_kernels.configs.model import Model
+from rope_kernels.configs.spellings import ROPE_DICTS, SCALING_TYPE
+from rope_kernels.configs.warning import Doubt
+
+
+def assumptions(model: Model, layer: Layer, options: Mapping[str, Any], *, by_name: bool) -> Iterator[Doubt]:
+    """`by_name` says that the caller asked for this layer type, and so expects an op for every layer of it."""
+    if layer.family is UNLISTED:
+        yield _unknown_type(layer, options)
+    if by_name and layer.still and layer.turns:
+        yield Doubt(
+            f"By {layer.still.cause}, only some layers of layer_type {layer.name!r} have RoPE, and the op is theirs.",
+            ("rotary_dim",),
+        )
+    if layer.turns:
+        yield from _absent_dict(layer)
+        yield from _scaling_of_a_wrapper(model, layer)
+
+
+def _unknown_type(layer: Layer, options: Mapping[str, Any]) -> Doubt:
+    subject = f"model_type {layer.model_type!r} is not known" if layer.model_type else "config has no model_type"
+    if "interleaved" not in options:  # The tail op, whose pairing is fixed.
+        assumed = f"the last {options['rotary_dim']} channels turn in adjacent pairs"
+        return Doubt(f"{subject}. Assumed: {assumed}.", ("rotary_dim",))
+    width = options["rotary_dim"] if options["rotary_dim"] is not None else options["head_dim"]
+    pairs = "adjacent" if options["interleaved"] else "NeoX"
+    axes = "MRoPE" if options["mrope_section"] else "one position a token"
+    assumed = f"{width} of {options['head_dim']} channels turn in {pairs} pairs, by {axes}"
+    if "qk_norm" not in options:
+        return Doubt(f"{subject}. Assumed: {assumed}.", ("interleaved",))
+    norm = "after an RMS norm of each head" if options["qk_norm"] else "with no norm of Q and K"
+    return Doubt(f"{subject}. Assumed: {assumed}, {norm}.", ("interleaved", "qk_norm"))
+
+
+def _absent_dict(layer: Layer) -> Iterator[Doubt]:
+    config = layer.config
+    has_several_thetas = layer.scheme is not None or is_list(config, "rope_theta")
+    if layer.family.own_rope_dict and not has_several_thetas and not any(map(config.values.get, ROPE_DICTS)):
+        yield Doubt(
+            f"config has no {config.path('rope_parameters')}, where transformers gives model_type "
+            f"{layer.model_type!r} values of its own. Assumed: the top-level keys alone.",
+            ("frequencies",),
+        )
+
+
+def _scaling_of_a_wrapper(model: Model, layer: Layer) -> Iterator[Doubt]:
+    if layer.scheme is not None and layer.name not in layer.scheme.scaled:
+        return
+    own = ("default", "mrope", None, *type_names(layer).values())
+    for wrapper in model.wrappers:
+        for key in ROPE_DICTS:
+            rope = wrapper.values.get(key)
+            if isinstance(rope, Mapping) and any(rope.get(name) not in own for name in SCALING_TYPE):
+                yield Doubt(
+                    f"config sets {wrapper.path(key)}, which is not read: the text model's keys are in "
+                    f"{model.config.prefix[:-1]}.",
+                    ("frequencies",),
+                )
