@@ -21,6 +21,10 @@ def assumptions(model: Model, layer: Layer, options: Mapping[str, Any], *, by_na
             f"By {layer.still.cause}, only some layers of layer_type {layer.name!r} have RoPE, and the op is theirs.",
             ("rotary_dim",),
         )
+    if layer.family.two_axes:
+        yield Doubt(
+            f"model_type {layer.model_type!r} turns image tokens by two axes. Assumed: text alone.", ("mrope_section",)
+        )
     if layer.turns:
         yield from _absent_dict(layer)
         yield from _scaling_of_a_wrapper(model, layer)

@@ -123,7 +123,7 @@ _GROUPS = {
     "qwen4 qwen4_exp qwen4_moe": replace(_QWEN3_5, rotary_fraction=None),
     "ernie4_5_vl_moe": replace(_ADJACENT, other_mrope=True),
     "hunyuan_vl": replace(_OTHER_NORM, other_mrope=True),
-    "neomme": Family(other_mrope=True, own_rope_dict=True, norm=Norm.WEIGHTLESS),
+    "neomme": Family(two_axes=True, own_rope_dict=True, norm=Norm.WEIGHTLESS),
 }
 
 FAMILIES = {model_type: family for group, family in _GROUPS.items() for model_type in group.split()}

@@ -40,6 +40,7 @@ class Family:
     mrope_section: tuple[int, int, int] | None = None  # For a config that states none.
     mrope_interleaved: bool = False
     other_mrope: bool = False  # Neither chunked nor interleaved.
+    two_axes: bool = False  # Image tokens turn by row and column, and text as usual.
     timed_video: bool = False  # The time axis counts seconds, so it can outrun the tokens.
 
     # Frequencies.

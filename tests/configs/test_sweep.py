@@ -30,10 +30,9 @@ NOT_JUDGED_BEFORE_VERIFIED = {"deepseek_ocr2_encoder": "no model class takes thi
 REFUSED = {
     "ernie4_5_vl_moe_text": "neither chunked nor interleaved",
     "hunyuan_vl_text": "neither chunked nor interleaved",
-    "neomme": "neither chunked nor interleaved",
     "mistral_large4_text": "learns its frequencies",
 }
-WARNED = {"smollm3": "only some layers"}
+WARNED = {"neomme": "two axes", "smollm3": "only some layers"}
 # transformers changed their rotation after 5.17, and the families follow the later one.
 CHANGED = {"cohere_compass_text", "hy_v4"}
 

@@ -6,6 +6,7 @@ import pytest
 
 from rope_kernels.configs.families import FAMILIES
 from rope_kernels.configs.family import Norm
+from tests.configs import probe
 from tests.configs.judge import judge, sightings_of, turns
 from tests.configs.release import config_of, require_up_to_verified
 from tests.configs.support import ORIGINAL, TYPES
@@ -96,6 +97,13 @@ def test_a_norm_that_is_refused_is_none_of_the_fused_ops(model_type):
 def test_the_sweep_notices_a_wrong_family(model_type, op_name, fault, monkeypatch):
     monkeypatch.setitem(FAMILIES, model_type, replace(FAMILIES[model_type], **fault))
     assert_outcome(judge(config_of(model_type), op_name), "wrong")
+
+
+@pytest.mark.parametrize("op_name", ["rope", "fused"])
+@pytest.mark.parametrize("model_type", ["neomme", "ernie4_5_vl_moe_text"])
+def test_text_alone_in_a_model_with_other_axes(model_type, op_name, monkeypatch):
+    monkeypatch.setattr(probe, "MROPE_POSITIONS", probe.POSITIONS)
+    assert_outcome(judge(config_of(model_type, vocab_size=64), op_name, mrope_section=None), "right")
 
 
 def test_the_sweep_notices_a_wrong_eps():
