@@ -110,6 +110,8 @@ def _add_fused(layer: Layer, options: Options) -> None:
         options.setdefault("mrope_section", None)
         if options.get("frequencies") is None:  # There is no table for it to size.
             options.pop("max_positions", None)
+        else:
+            _add_table(layer, options)
     else:
         _add_rope(layer, options)
     options.update(norm_options(layer, options) | options)

@@ -96,6 +96,11 @@ def test_a_layer_type_without_rope(config, qk_norm):
     assert read(config) == read(config, SLIDING)
 
 
+def test_a_layer_without_rope_takes_the_frequencies_that_the_others_get():
+    options = fused_options(small("cohere2"), FULL, {"frequencies": Frequencies(5)})
+    assert pick(options, "rotary_dim", "frequencies", "max_positions") == (0, Frequencies(5), 64)
+
+
 def test_exaone_4_without_a_window_turns_in_every_layer():
     assert read(small("exaone4", sliding_window=None), FULL)["rotary_dim"] == 8
 
