@@ -248,12 +248,14 @@ class _Harness:
         return self._until_attention(attention, self.hidden, **inputs)
 
     def _until_attention(self, function, /, *args, **kwargs):
+        # An imitation of the cache's number format is neither the rotation nor the norm.
+        patches = {name: lambda x: x for name in vars(self.code) if name.endswith("fake_quantize")}
+        watch = _FirstProduct()
         if hasattr(self.code, "eager_attention_forward"):
-            watch = mock.patch.object(self.code, "eager_attention_forward", _stop)
-        else:
-            watch = _FirstProduct()
+            patches["eager_attention_forward"], watch = _stop, contextlib.nullcontext()
+        ramps = mock.patch.object(torch.nn.functional, "linear", _ramp)
         try:
-            with torch.no_grad(), watch, mock.patch.object(torch.nn.functional, "linear", _ramp):
+            with torch.no_grad(), watch, ramps, mock.patch.dict(vars(self.code), patches):
                 function(*args, **kwargs)
         except _Reached as reached:
             # Some models append compressed keys after the tokens'.
