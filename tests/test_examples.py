@@ -3,10 +3,6 @@
 import runpy
 from unittest import mock
 
-import pytest
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
 from rope_kernels.runtime import compiler
 from tests.support.processes import ROOT
 

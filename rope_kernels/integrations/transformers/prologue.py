@@ -79,7 +79,7 @@ class Call:
     def update(self, k: Tensor, v: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         if self._rotated_k is None:
             return self._cache.update(k, v, layer_idx, *args, **kwargs)
-        _require_checked_path(k is self._rotated_k and bool(self._pending))
+        _require_checked_path(k is self._rotated_k and len(self._pending) > 0)
         layer, op = self._cache.layers[layer_idx], self._prologue.caching_op
         if op is None or not static_cache.can_write(layer, k):
             self._launch(self._prologue.op)
@@ -94,7 +94,7 @@ class Call:
         return layer.keys, layer.values
 
     def finish(self) -> None:
-        norms_lost = self._rotated_k is None and bool(self._prologue.norms)
+        norms_lost = self._rotated_k is None and len(self._prologue.norms) > 0
         _require_checked_path(not self._pending and not norms_lost)
 
     def _launch(self, op: rk.FusedRoPEForward, **cache_arguments: Any) -> None:

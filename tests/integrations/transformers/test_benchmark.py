@@ -1,5 +1,6 @@
 """The decode benchmark's verdicts, and that one failure does not lose the other variants."""
 
+import multiprocessing
 import os
 import random
 import time
@@ -42,6 +43,8 @@ def slow_task(_variant):
 
 def test_a_dead_or_late_worker_is_dropped(monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())
+    # A spawned worker would spend its first half minute on imports.
+    monkeypatch.setattr(decode, "get_context", lambda _: multiprocessing.get_context("fork"))
     team = decode.Team(["dies", "works"])
     assert team.together(task, 600).keys() == {"works"}
     assert team.in_turn(task, random.Random(0)).keys() == {"works"}

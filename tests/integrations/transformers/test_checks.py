@@ -17,8 +17,7 @@ from tests.integrations.transformers.support import LAYERS, assert_close, decode
 class Quirky(modeling_qwen3.Qwen3Attention):
     quirk = None
 
-    def forward(self, hidden_states, position_embeddings, attention_mask, cache=None, past_key_values=None, **_):
-        """It takes the cache by both of its names."""
+    def forward(self, hidden_states, position_embeddings, attention_mask, cache=None, **_):
         quirk, (cos, sin) = self.quirk, position_embeddings
         projections = (self.q_proj, self.k_proj, self.v_proj)
         q, k, v = (p(hidden_states).unflatten(-1, (-1, self.head_dim)).transpose(1, 2) for p in projections)
@@ -41,17 +40,22 @@ class Quirky(modeling_qwen3.Qwen3Attention):
             v = v + q[:, :2]
         if quirk == "K scaled for the cache":
             k = k * 1.0001
-        cache = past_key_values if cache is None else cache
         if cache is not None and quirk != "no update":
             k, v = cache.update(k, v, self.layer_idx)
         attended, _ = ALL_ATTENTION_FUNCTIONS.get_interface("sdpa", None)(self, q, k, v, attention_mask)
         return self.o_proj(attended.flatten(2)), None
 
 
+def name_the_cache(_layer, args, kwargs):
+    """Older releases of transformers have another name for it."""
+    return args, {"cache": kwargs.get("past_key_values"), **kwargs}
+
+
 def quirky(quirk, device):
     model = tiny("qwen3", device)
     for layer in model.model.layers:
         layer.self_attn.__class__, layer.self_attn.quirk = Quirky, quirk
+        layer.self_attn.register_forward_pre_hook(name_the_cache, with_kwargs=True)
     return model
 
 
@@ -81,6 +85,7 @@ def test_other_data_flow(quirk, swap, entry, device):
     report, calls = assert_patch_keeps_results(quirky(quirk, device))
     assert {text.split(", since ")[0] for text in kinds(report.swapped, "self_attn")} == {swap}
     assert calls[entry] >= 4 * LAYERS
+    assert calls["k_cache"] == 3 * LAYERS * ("cache write" in swap)
 
 
 @pytest.mark.parametrize("quirk", ["no rotation", "two rotations", "K scaled for the cache", "no update"])
