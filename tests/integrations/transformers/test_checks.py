@@ -94,7 +94,7 @@ def test_a_path_that_appears_after_the_patch_raises(quirk, device):
     patch(model)
     model.model.layers[0].self_attn.quirk = quirk
     with pytest.raises(RuntimeError, match="left the path"):
-        decode(model, new_cache(model, "static"), chunks=(4,))
+        decode(model, new_cache(model, "static", length=4), chunks=(4,), padded=False)
 
 
 class EpsOutsideTheRoot(modeling_qwen3.Qwen3RMSNorm):
