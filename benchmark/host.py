@@ -34,15 +34,17 @@ STATES: dict[str, Callable[[int], tuple[int, int]]] = {
 MANY_CALLS = 100_000
 
 FIRST_RESULT = """
-import time, torch, rope_kernels as rk
+import time, torch
+q, k = torch.zeros(16, 40, 128, dtype=torch.bfloat16).cuda().split([32, 8], dim=1)
+print(time.time())
+import rope_kernels as rk
 geometry = {"num_heads": 32, "num_kv_heads": 8, "head_dim": 128}
-q, k = torch.empty(16, 40, 128, dtype=torch.bfloat16, device="cuda").split([32, 8], dim=1)
 start = time.perf_counter()
 rk.RoPEForward(**geometry).prepare()
 print(time.perf_counter() - start)
 op = rk.RoPEForward(**geometry, frequencies=rk.Frequencies(5e5), max_positions=131072).prepare()
 op.execute(q, k, positions=torch.tensor(range(16)).cuda(), q_out=q, k_out=k)
-q.cpu()
+torch.cuda.synchronize()
 print(time.time())
 """
 
@@ -102,17 +104,19 @@ def many_calls(workload: Workload) -> dict[str, float]:
 
 
 def starts(pairs: int) -> dict[str, dict[str, float]]:
-    """Median seconds to the first result, and in `prepare` without a table, with an empty cache and a filled one."""
-    samples: dict[str, list[tuple[float, float]]] = {"cold": [], "cached": []}
+    """With an empty cache and a filled one: seconds to the first result, to start torch, and in a tableless prepare."""
+    samples: dict[str, list[tuple[float, ...]]] = {"cold": [], "cached": []}
     for _ in range(pairs):
         with tempfile.TemporaryDirectory() as folder:
             for kind in samples.values():
                 start, environment = time.time(), os.environ | {"ROPE_KERNELS_CACHE": folder}
                 output = subprocess.check_output([sys.executable, "-c", FIRST_RESULT], env=environment, text=True)
-                prepare, end = map(float, output.split())
-                kind.append((end - start, prepare))
+                ready, prepare, end = map(float, output.split())
+                kind.append((end - start, ready - start, prepare))
     medians = {kind: map(statistics.median, zip(*runs, strict=True)) for kind, runs in samples.items()}
-    return {kind: dict(zip(("first_result", "prepare"), values, strict=True)) for kind, values in medians.items()}
+    return {
+        kind: dict(zip(("first_result", "torch", "prepare"), values, strict=True)) for kind, values in medians.items()
+    }
 
 
 def _resident_bytes() -> int:

@@ -126,11 +126,13 @@ def host_calls(host: dict[str, Any]) -> str:
 
 
 def starts(host: dict[str, Any]) -> str:
-    rows = [
-        [title, f"{host['starts'][kind]['prepare']:.3f}", f"{host['starts'][kind]['first_result']:.1f}"]
-        for kind, title in (("cold", "Empty"), ("cached", "Filled by an earlier process"))
-    ]
-    return table(["Disk cache", "`prepare` with no table, s", "From the process's start to its first result, s"], rows)
+    rows = []
+    for kind, title in (("cold", "Empty"), ("cached", "Filled by an earlier process")):
+        seconds = host["starts"][kind]
+        rows.append([title, f"{seconds['first_result']:.2f}", f"{seconds['torch']:.2f}", f"{seconds['prepare']:.3f}"])
+    return table(
+        ["Disk cache", "To the first result", "Of which torch and CUDA start", "`prepare` with no table"], rows
+    )
 
 
 def provenance(runs: dict[str, dict[str, Any]]) -> str:

@@ -1,6 +1,7 @@
 """CuTe DSL kernels for rotary embeddings and gated activations. The names exported here are the public API."""
 
 from rope_kernels.checks.errors import NotServedError
+from rope_kernels.configs import ConfigWarning
 from rope_kernels.ops.activation import ActivationForward
 from rope_kernels.ops.activation.custom import activation
 from rope_kernels.ops.activation.function import (
@@ -35,6 +36,7 @@ __version__ = "0.2.0"
 __all__ = [
     "ActivationForward",
     "Artifact",
+    "ConfigWarning",
     "DynamicNTK",
     "Forward",
     "Frequencies",

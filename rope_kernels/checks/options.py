@@ -1,6 +1,7 @@
 """Checks of constructor options. Each returns the value in its plain Python type."""
 
 import math
+import sys
 from collections.abc import Collection
 from numbers import Integral, Real
 from typing import TypeVar
@@ -25,7 +26,7 @@ def integer(name: str, value: object, *, minimum: int = 1, maximum: int | None =
 def finite(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, got {value!r}")
-    if not math.isfinite(value):
+    if (isinstance(value, int) and abs(value) > sys.float_info.max) or not math.isfinite(value):
         raise ValueError(f"{name} must be finite, got {value}")
     return float(value) + 0.0  # -0.0 equals 0.0, so it must not mean another kernel
 

@@ -15,6 +15,9 @@ from rope_kernels.spec import Index
 Shape = Sequence[Index | str]
 
 
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
 class View(NamedTuple):
     """A tensor's place in memory. Its integers may be symbols.
 
@@ -55,9 +58,11 @@ class View(NamedTuple):
             0 if type(size) is int and size == 1 else step * itemsize for size, step in zip(shape, strides, strict=True)
         )
         if all(shape) and not tensor.is_meta:
-            start = kept(offset * itemsize)
+            start = offset * itemsize
             span = itemsize + sum((size - 1) * step for size, step in zip(shape, steps, strict=True))
-            if address <= start or not concrete(capacity):
+            # Torch's own types have no address only when they have no capacity either.
+            is_null = concrete(address) <= concrete(start) if type(tensor) in PLAIN_TYPES else address <= start
+            if is_null or not concrete(capacity):
                 raise _no_memory(name, tensor)
             if start + span > capacity:
                 raise ValueError(

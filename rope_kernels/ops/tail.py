@@ -142,11 +142,11 @@ def tail_rope(
         True
     """
     out = new_like("x", x) if out is None else out
-    _tail_rope.call({"x": x, "cos": cos, "sin": sin, "out": out}, inverse, pdl)
+    _tail_rope.call({"x": x, "cos": cos, "sin": sin, "out": out}, (inverse, pdl))
     return out
 
 
-@function({"out": ("x",)})
+@function("x", {"out": ("x",)})
 def _tail_rope(views: Any, inverse: bool, pdl: bool) -> Binding:
     x, dtype = views.x, require_floats(views.x, views.out)
     require_floats(views.cos, views.sin)
@@ -172,5 +172,5 @@ tracing.define_op(
 )
 tracing.define_composite(
     "tail_rope_into(Tensor x, Tensor cos, Tensor sin, Tensor(a!) out, bool inverse) -> ()",
-    lambda x, cos, sin, out, inverse: _tail_rope.trace({"x": x, "cos": cos, "sin": sin, "out": out}, inverse, True),
+    lambda x, cos, sin, out, inverse: _tail_rope.trace({"x": x, "cos": cos, "sin": sin, "out": out}, (inverse, True)),
 )

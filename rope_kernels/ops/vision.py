@@ -162,11 +162,11 @@ def vision_rope(q: Tensor, k: Tensor, freqs_cis: Tensor, *, pdl: bool = True) ->
     q_out, k_out = new_like("q", q), new_like("k", k)
     if isinstance(freqs_cis, Tensor):
         freqs_cis = freqs_cis.resolve_conj()
-    _vision_rope.call({"q": q, "k": k, "freqs_cis": freqs_cis, "q_out": q_out, "k_out": k_out}, pdl)
+    _vision_rope.call({"q": q, "k": k, "freqs_cis": freqs_cis, "q_out": q_out, "k_out": k_out}, (pdl,))
     return q_out, k_out
 
 
-@function({"q_out": (), "k_out": ()})
+@function("q", {"q_out": (), "k_out": ()})
 def _vision_rope(views: Any, pdl: bool) -> Binding:
     dtype = require_floats(views.q, views.k)
     if len(views.q.shape) < 3:

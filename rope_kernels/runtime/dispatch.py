@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from rope_kernels.checks.errors import AlignmentError, DeviceError, DTypeError, NotServedError
 from rope_kernels.checks.overlap import require_separate
@@ -47,35 +47,35 @@ class Function:
     Args:
         bind: Takes the tensors' views as attributes, and then the options. It raises every error of the caller's that
             the op's constructor does not, and returns None if there is nothing to do.
+        first: A tensor whose last axis tells geometries apart, and does not vary with the tokens.
         outputs: For each output, the inputs that it may be.
         optional: The tensors that may be None.
     """
 
-    def __init__(self, bind: Bind, outputs: Mapping[str, Sequence[str]], optional: Sequence[str]) -> None:
-        self.bind, self.outputs, self.optional = bind, outputs, optional
+    def __init__(self, bind: Bind, first: str, outputs: Mapping[str, Sequence[str]], optional: Sequence[str]) -> None:
+        self.bind, self.first, self.outputs, self.optional = bind, first, outputs, optional
         self.name = f"{bind.__module__}:{bind.__qualname__}"
 
-    def call(self, tensors: dict[str, Any], *options: Any) -> None:
-        """Run it, or under torch.compile trace it. The first tensor's last axis should not vary with the tokens."""
-        if is_compiling():
-            self.trace(tensors, *options)
-        else:
-            self.run(options, tensors)
-
-    def trace(self, tensors: dict[str, Any], *options: Any) -> None:
-        tracing.emit(_target(self.name, *tracing.specialized(options)), tensors, self.outputs)
-
-    def run(self, options: tuple[Any, ...], tensors: Tensors) -> None:
-        try:
-            key = (self, options, next(iter(tensors.values())).shape[-1])
-            plans = _plans.get(key)
-        except (AttributeError, IndexError, RuntimeError, TypeError):  # no tensor or no number, which the checks name
-            key, plans = None, None
-        if plans:
-            for plan in plans.known:
+    def call(self, tensors: dict[str, Any], options: tuple[Any, ...], in_graph: bool = False) -> None:
+        """Run it, or under torch.compile trace it."""
+        key = plans = None
+        # The cheaper test comes first. Under the other tracers no plan takes their tensors.
+        if not is_dynamo_compiling():
+            try:
+                key = (self, options, tensors[self.first].shape[-1])
+                plans = _plans.get(key)
+            except (AttributeError, IndexError, RuntimeError, TypeError):  # no tensor or no number: the checks name it
+                key = None
+            for plan in plans.known if plans else ():
                 if plan(tensors, options):
                     return
-        self._check_and_run(options, tensors, key, plans or Plans())
+        if in_graph or not is_compiling():
+            self._check_and_run(options, tensors, key, plans or Plans())
+        else:
+            self.trace(tensors, options)
+
+    def trace(self, tensors: dict[str, Any], options: tuple[Any, ...]) -> None:
+        tracing.emit(_target(self.name, *tracing.specialized(options)), tensors, self.outputs)
 
     def _check_and_run(self, options: Sequence[Any], tensors: Tensors, key: Hashable, plans: Plans) -> None:
         for name, tensor in tensors.items():
@@ -100,9 +100,11 @@ class Function:
             _run_in_torch(*bound[0], tensors, str(reason))
 
 
-def function(outputs: Mapping[str, Sequence[str]], optional: Sequence[str] = ()) -> Callable[[Bind], Function]:
+def function(
+    first: str, outputs: Mapping[str, Sequence[str]], optional: Sequence[str] = ()
+) -> Callable[[Bind], Function]:
     """Makes a `Function` of a `bind` at the top level of a module."""
-    return lambda bind: Function(bind, outputs, optional)
+    return lambda bind: Function(bind, first, outputs, optional)
 
 
 def new_like(name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -187,4 +189,4 @@ def _target(name: str, *options: object) -> str:
 
 
 def _traced(name: str, options: tuple[Any, ...]) -> Callable[[dict[str, Any]], None]:
-    return partial(resolve(name).run, options)
+    return partial(resolve(name).call, options=options, in_graph=True)

@@ -9,7 +9,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from typing_extensions import Self
 
 from rope_kernels.checks.errors import LayoutError
@@ -211,23 +211,26 @@ class Forward(ABC):
         if not self._target:
             raise RuntimeError(f"this {type(self).__name__} is not prepared: call prepare() before {method}()")
 
-    def _execute(self, tensors: dict[str, Any], stream: Stream) -> None:
+    def _execute(self, tensors: dict[str, Any], stream: Stream, in_graph: bool = False) -> None:
         for name in self._ignored:
             tensors[name] = None
-        if not is_compiling():
-            return self._run(tensors, stream)
+        # The cheaper test comes first. Under the other tracers no plan takes their tensors.
+        if not is_dynamo_compiling():
+            if self._table is not None:
+                tensors[OWN_TABLE] = self._table
+            for plan in self._plans.known:
+                if plan(tensors, stream):
+                    return
         self._require_prepared("execute")
-        if stream is not None:
+        if in_graph or not is_compiling():
+            self._check_and_run(tensors, stream)
+        elif stream is not None:
             raise ValueError("stream must be None under torch.compile, which chooses the stream")
-        return tracing.emit(self._target, tensors, self._outputs)
+        else:
+            tensors.pop(OWN_TABLE, None)
+            tracing.emit(self._target, tensors, self._outputs)
 
-    def _run(self, tensors: dict[str, Any], stream: Stream) -> None:
-        if self._table is not None:
-            tensors[OWN_TABLE] = self._table
-        for plan in self._plans.known:
-            if plan(tensors, stream):
-                return
-        self._require_prepared("execute")
+    def _check_and_run(self, tensors: Tensors, stream: Stream) -> None:
         device = self._device
         assert device is not None
         handle = None if stream is None else devices.stream_handle(stream, device)
@@ -270,6 +273,6 @@ def _traced(kind: str, backend: Backend, options: Mapping[str, Any]) -> Callable
         if device not in ops:
             live = _prepared.get((tracing.target(_traced, kind, backend, options), device))
             ops[device] = live or resolve(kind)(**options).prepare(device, backend=backend)
-        ops[device]._run(tensors, None)
+        ops[device]._execute(tensors, None, in_graph=True)
 
     return run

@@ -76,6 +76,7 @@ class _Reader:
         self.layouts: Layouts = {}
         self._earlier, self._transcript = earlier, Transcript()
         self._variables: dict[str, str] = {}
+        self._untracked: set[str] = set()
 
     def views(self, tensors: Tensors) -> dict[str, View]:
         transcript, firsts, distinct = self._transcript, {}, {}
@@ -87,6 +88,8 @@ class _Reader:
             if first == name:
                 distinct[name] = require_tensor(name, tensor)
                 self._variables[name] = transcript.assign(f"tensors[{name!r}]")
+                if torch.is_inference_mode_enabled() and tensor.is_inference():  # the guards see to both
+                    self._untracked.add(self._variables[name])
             else:
                 self._variables[name] = self._variables[first]
                 transcript.require(f"tensors[{name!r}] is {self._variables[first]}")
@@ -100,10 +103,9 @@ class _Reader:
             transcript.require(f"type(extra[{place}]) is {spell(type(option))}")
         if launch:
             stream, written = "extra" if options is None else "None", {self._variables[name] for name in launch.written}
-            transcript.lines += [
-                f"{spell(launch.run)}({stream}, {spell(launch.tokens)}, {spell(launch.words)})",
-                f"{spell(mark_written)}([{', '.join(sorted(written))}])",
-            ]
+            transcript.lines.append(f"{spell(launch.run)}({stream}, {spell(launch.tokens)}, {spell(launch.words)})")
+            if tracked := sorted(written - self._untracked):
+                transcript.lines.append(f"{spell(mark_written)}(({', '.join(tracked)},))")
         source = "\n    ".join(["def plan(tensors, extra):", *transcript.lines, "return True"])
         scope: dict[str, Any] = dict(transcript.objects)
         exec(compile(source, "<rope_kernels plan>", "exec"), scope)

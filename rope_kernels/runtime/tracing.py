@@ -73,7 +73,7 @@ def define_composite(schema: str, trace: Callable[..., Any]) -> None:
 
 def _call(outputs: list[Tensor], inputs: list[Tensor], names: str, called: str) -> None:
     if not isinstance(outputs[0], FunctionalTensor):
-        _emit_write(Spelling(outputs, inputs, []), names, called)
+        _emit_write([], Spelling(outputs, inputs, []), names, called)
         return
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -88,24 +88,24 @@ def _call(outputs: list[Tensor], inputs: list[Tensor], names: str, called: str) 
     for buffer in spelling.buffers:
         # Of two inputs of a graph that share a storage, Inductor would copy one, unless it has just been written.
         if not statically_known_true(buffer.storage_offset() == 0):
-            _emit_write(Spelling([buffer], [], []), "", "")
-    _emit_write(spelling, names, called)
+            _emit_write([buffer], Spelling([buffer], [], []), "", "")
+    _emit_write(spelling.buffers, spelling, names, called)
     for key, out in untracked.items():
         out.copy_(copies[key])
 
 
-def _emit_write(spelling: Spelling, names: str, called: str) -> None:
+def _emit_write(originals: list[Tensor], spelling: Spelling, names: str, called: str) -> None:
     if len(spelling.buffers) > MAX_BUFFERS:
         raise ValueError(f"a traced call writes at most {MAX_BUFFERS} tensors, got {len(spelling.buffers)}")
-    getattr(torch.ops, NAMESPACE).write(*spelling, names, called, *spelling.buffers)
+    getattr(torch.ops, NAMESPACE).write(originals, spelling.others, spelling.places, names, called, *spelling.buffers)
 
 
 def _write(
-    originals: list[Tensor], others: list[Tensor], places: list[int], names: str, called: str, *written: Tensor
+    originals: list[Tensor], others: list[Tensor], places: list[int], names: str, called: str, *written: Tensor | None
 ) -> None:
     """`written` are the `originals`, or the compiler's copies of those whose old values the graph still needs."""
-    buffers = list(written[: len(originals)])
-    for buffer, original in zip(buffers, originals, strict=True):
+    buffers = [buffer for buffer in written if buffer is not None]
+    for buffer, original in zip(buffers, originals, strict=False):
         # Inductor makes such a copy from the wrong place if the original does not start its storage.
         if buffer.data_ptr() != original.data_ptr():
             buffer.copy_(original)

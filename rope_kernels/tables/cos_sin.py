@@ -27,9 +27,9 @@ def cos_sin_table(
         table = _tables.get(key)
         if table is None or not _is_whole(table, (max_positions, rotary_dim), dtype, device):
             table = _allocate(max_positions, rotary_dim, dtype, device)
-            _fill(table, frequencies)
-            _tables[key], _checksums[table] = table, _checksum(table)
-        elif not is_capturing(device) and _checksum(table) != _checksums[table]:  # its memory has been wiped
+            _checksums[table] = _fill(table, frequencies)
+            _tables[key] = table
+        elif not (table.is_meta or is_capturing(device)) and _checksum(table) != _checksums[table]:  # it was wiped
             _fill(table, frequencies)
         return table
 
@@ -51,7 +51,7 @@ def _is_whole(table: torch.Tensor, shape: tuple[int, int], dtype: torch.dtype, d
 
 def _checksum(table: torch.Tensor) -> int:
     """Of the bits. It wraps round, since a wider sum would copy the table."""
-    return 0 if table.is_meta else int(table.view(torch.int32).sum(dtype=torch.int32))
+    return int(table.view(torch.int32).sum(dtype=torch.int32)) % 2**32
 
 
 def _allocate(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -67,13 +67,15 @@ def _allocate(rows: int, columns: int, dtype: torch.dtype, device: torch.device)
         ) from error
 
 
-def _fill(table: torch.Tensor, frequencies: Frequencies) -> None:
-    """Compute on the CPU, so that every device gets the same bits, and in steps, to bound the host's memory."""
+def _fill(table: torch.Tensor, frequencies: Frequencies) -> int:
+    """Returns its checksum. It is computed on the CPU, for the same bits everywhere, and in steps, to bound memory."""
     rows, rotary_dim = table.shape
     per_pair, amplitude = pair_frequencies(frequencies, rotary_dim, rows), table_amplitude(frequencies)
-    step = max(1, ANGLES_PER_STEP // len(per_pair))
+    step, checksum = max(1, ANGLES_PER_STEP // len(per_pair)), 0
     for start in range(0, rows, step):
         positions = torch.arange(start, min(start + step, rows), device="cpu").float()
         angles = positions[:, None] * per_pair
-        # A blocking copy, so the table is complete for every stream.
-        table[start : start + step].copy_((torch.cat([angles.cos(), angles.sin()], dim=1) * amplitude).to(table.dtype))
+        part = (torch.cat([angles.cos(), angles.sin()], dim=1) * amplitude).to(table.dtype)
+        table[start : start + step].copy_(part)  # it blocks, so the table is complete for every stream
+        checksum += _checksum(part)
+    return checksum % 2**32

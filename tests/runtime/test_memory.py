@@ -27,6 +27,19 @@ def test_autograd_sees_every_write(geometry, device):
             loss.backward()
 
 
+def test_autograd_sees_a_write_made_in_inference_mode(launches):
+    q, weight = torch.ones(4, 64), torch.ones((), requires_grad=True)
+    with torch.inference_mode():
+        unseen = q.clone()
+        rk.gelu_new(unseen, out=unseen)
+    for mode in (torch.inference_mode, torch.no_grad) * 2:
+        loss = (q * weight).sum()
+        with mode():
+            rk.gelu_new(q, out=q)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
 def test_autograd_sees_a_functions_write(device):
     q, k = torch.randn(2, 4, 64, device=device)
     weight, cache = torch.ones((), device=device, requires_grad=True), torch.rand(4, 64, device=device)

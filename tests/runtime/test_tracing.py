@@ -138,6 +138,7 @@ def test_every_op_on_views_that_are_inputs(layout, dynamic, functionalization, d
         calls = {name: EVERY_OP[name].call(tokens, device, layout, op) for name, op in ops.items()}
         calls["fused"].tokens = 40  # an engine's cache does not grow with the batch
         calls["fused"].allocate_cache(5, False)
+        calls["fused"].refresh()
         buffers = [buffer for call in calls.values() for buffer in call.snapshot().live.values()]
         return [{name: call.arguments for name, call in calls.items()}], buffers
 

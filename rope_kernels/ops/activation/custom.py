@@ -59,7 +59,7 @@ def activation(formula: Callable[..., Any] | None = None, *, alternating: bool =
         **parameters: Any,
     ) -> Tensor:
         values = tracing.specialized([*parameters.values()]) if is_compiling() else parameters.values()
-        return activate(_described(key, " ".join(parameters), *values), gated, x, up, out, round_activation, pdl)
+        return activate(x, up, out, gated, (_described(key, " ".join(parameters), *values), round_activation, pdl))
 
     for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
         setattr(one_call, attribute, getattr(formula, attribute, getattr(one_call, attribute)))

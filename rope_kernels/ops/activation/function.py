@@ -26,7 +26,7 @@ def silu_and_mul(
         >>> rk.silu_and_mul(torch.randn(3, 16)).shape
         torch.Size([3, 8])
     """
-    return activate("silu_and_mul", True, x, up, out, round_activation, pdl)
+    return activate(x, up, out, True, ("silu_and_mul", round_activation, pdl))
 
 
 def mul_and_silu(
@@ -38,7 +38,7 @@ def mul_and_silu(
         >>> rk.mul_and_silu(torch.randn(3, 16)).shape
         torch.Size([3, 8])
     """
-    return activate("mul_and_silu", True, x, up, out, round_activation, pdl)
+    return activate(x, up, out, True, ("mul_and_silu", round_activation, pdl))
 
 
 def gelu_and_mul(
@@ -50,7 +50,7 @@ def gelu_and_mul(
         >>> rk.gelu_and_mul(torch.randn(3, 16)).shape
         torch.Size([3, 8])
     """
-    return activate("gelu_and_mul", True, x, up, out, round_activation, pdl)
+    return activate(x, up, out, True, ("gelu_and_mul", round_activation, pdl))
 
 
 def gelu_tanh_and_mul(
@@ -62,7 +62,7 @@ def gelu_tanh_and_mul(
         >>> rk.gelu_tanh_and_mul(torch.randn(3, 16)).shape
         torch.Size([3, 8])
     """
-    return activate("gelu_tanh_and_mul", True, x, up, out, round_activation, pdl)
+    return activate(x, up, out, True, ("gelu_tanh_and_mul", round_activation, pdl))
 
 
 def fatrelu_and_mul(
@@ -80,7 +80,7 @@ def fatrelu_and_mul(
         >>> rk.fatrelu_and_mul(torch.randn(3, 16)).shape
         torch.Size([3, 8])
     """
-    return activate("fatrelu_and_mul", True, x, up, out, round_activation, pdl, threshold)
+    return activate(x, up, out, True, ("fatrelu_and_mul", round_activation, pdl, threshold))
 
 
 def silu_and_mul_with_clamp(
@@ -100,7 +100,7 @@ def silu_and_mul_with_clamp(
         >>> rk.silu_and_mul_with_clamp(torch.randn(3, 16), limit=7.0).shape
         torch.Size([3, 8])
     """
-    return activate("silu_and_mul_with_clamp", True, x, up, out, round_activation, pdl, limit, alpha, beta)
+    return activate(x, up, out, True, ("silu_and_mul_with_clamp", round_activation, pdl, limit, alpha, beta))
 
 
 def swigluoai_and_mul(
@@ -119,7 +119,7 @@ def swigluoai_and_mul(
         >>> rk.swigluoai_and_mul(torch.randn(3, 16)).shape
         torch.Size([3, 8])
     """
-    return activate("swigluoai_and_mul", True, x, up, out, round_activation, pdl, alpha, limit)
+    return activate(x, up, out, True, ("swigluoai_and_mul", round_activation, pdl, alpha, limit))
 
 
 def swiglustep_and_mul(
@@ -137,7 +137,7 @@ def swiglustep_and_mul(
         >>> rk.swiglustep_and_mul(torch.randn(3, 16)).shape
         torch.Size([3, 8])
     """
-    return activate("swiglustep_and_mul", True, x, up, out, round_activation, pdl, limit)
+    return activate(x, up, out, True, ("swiglustep_and_mul", round_activation, pdl, limit))
 
 
 def situ_and_mul(
@@ -156,7 +156,7 @@ def situ_and_mul(
         >>> rk.situ_and_mul(torch.randn(3, 16)).shape
         torch.Size([3, 8])
     """
-    return activate("situ_and_mul", True, x, up, out, round_activation, pdl, beta, linear_beta)
+    return activate(x, up, out, True, ("situ_and_mul", round_activation, pdl, beta, linear_beta))
 
 
 def gelu_new(x: Tensor, *, out: Tensor | None = None, pdl: bool = True) -> Tensor:
@@ -166,7 +166,7 @@ def gelu_new(x: Tensor, *, out: Tensor | None = None, pdl: bool = True) -> Tenso
         >>> rk.gelu_new(torch.randn(3, 16)).shape
         torch.Size([3, 16])
     """
-    return activate("gelu_new", False, x, None, out, False, pdl)
+    return activate(x, None, out, False, ("gelu_new", False, pdl))
 
 
 def gelu_fast(x: Tensor, *, out: Tensor | None = None, pdl: bool = True) -> Tensor:
@@ -176,7 +176,7 @@ def gelu_fast(x: Tensor, *, out: Tensor | None = None, pdl: bool = True) -> Tens
         >>> rk.gelu_fast(torch.randn(3, 16)).shape
         torch.Size([3, 16])
     """
-    return activate("gelu_fast", False, x, None, out, False, pdl)
+    return activate(x, None, out, False, ("gelu_fast", False, pdl))
 
 
 def gelu_quick(x: Tensor, *, out: Tensor | None = None, pdl: bool = True) -> Tensor:
@@ -186,7 +186,7 @@ def gelu_quick(x: Tensor, *, out: Tensor | None = None, pdl: bool = True) -> Ten
         >>> rk.gelu_quick(torch.randn(3, 16)).shape
         torch.Size([3, 16])
     """
-    return activate("gelu_quick", False, x, None, out, False, pdl)
+    return activate(x, None, out, False, ("gelu_quick", False, pdl))
 
 
 def relu_squared(x: Tensor, *, out: Tensor | None = None, pdl: bool = True) -> Tensor:
@@ -196,21 +196,21 @@ def relu_squared(x: Tensor, *, out: Tensor | None = None, pdl: bool = True) -> T
         >>> rk.relu_squared(torch.randn(3, 16)).shape
         torch.Size([3, 16])
     """
-    return activate("relu_squared", False, x, None, out, False, pdl)
+    return activate(x, None, out, False, ("relu_squared", False, pdl))
 
 
-def activate(name: str, gated: bool, x: Tensor, up: Tensor | None, out: Tensor | None, *options: Any) -> Tensor:
-    """`name` may describe a user's formula. `options` are `round_activation`, `pdl`, and the parameters in order."""
+def activate(x: Tensor, up: Tensor | None, out: Tensor | None, gated: bool, options: tuple[Any, ...]) -> Tensor:
+    """`options` are a name or a described formula, `round_activation`, `pdl`, and the parameters in order."""
     if out is None:
         out = _new_output(x, gated and up is None)
-    _activation.call({"x": x, "up": up, "out": out}, name, *options)
+    _activation.call({"x": x, "up": up, "out": out}, options)
     return out
 
 
 def _new_output(x: Tensor, packed: bool) -> Tensor:
     if not isinstance(x, Tensor):
         require_tensor("x", x)
-    return x.new_empty(_output_shape(x.shape, packed))
+    return x.new_empty(*_output_shape(x.shape, packed))  # twice as fast as with a tuple
 
 
 def _output_shape(shape: Sequence[int], packed: bool) -> tuple[int, ...]:
@@ -222,7 +222,7 @@ def _output_shape(shape: Sequence[int], packed: bool) -> tuple[int, ...]:
     return (*leading, inputs // 2 if packed else inputs)
 
 
-@function({"out": ("x", "up")}, optional=["up"])
+@function("x", {"out": ("x", "up")}, optional=["up"])
 def _activation(views: Any, name: str, round_activation: bool, pdl: bool, *values: float | None) -> Binding | None:
     built_in = name in ACTIVATIONS
     formula = ACTIVATIONS[name] if built_in else restore(name)
@@ -244,13 +244,13 @@ def _define(name: str) -> None:
     options = ", ".join(["bool round_activation", *(f"float{'?' * (value is None)} {key}" for key, value in defaults)])
     tracing.define_op(
         f"{name}(Tensor x, {options}) -> Tensor",
-        lambda x, rounded, *values: activate(name, gated, x, None, None, rounded, True, *values),
+        lambda x, rounded, *values: activate(x, None, None, gated, (name, rounded, True, *values)),
         lambda x, *_: _new_output(x, gated),
     )
     tracing.define_composite(
         f"{name}_into(Tensor x, Tensor(a!) out, {options}) -> ()",
         lambda x, out, rounded, *values: _activation.trace(
-            {"x": x, "up": None, "out": out}, name, rounded, True, *values
+            {"x": x, "up": None, "out": out}, (name, rounded, True, *values)
         ),
     )
 

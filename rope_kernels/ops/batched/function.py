@@ -90,11 +90,11 @@ class _Rotation(torch.autograd.Function):
 
 def _rotated(run: Run, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *options: int) -> tuple[Tensor, Tensor]:
     q_out, k_out = torch.empty_like(q), torch.empty_like(k)
-    run({"q": q, "k": k, "cos": cos, "sin": sin, "q_out": q_out, "k_out": k_out}, *options)
+    run({"q": q, "k": k, "cos": cos, "sin": sin, "q_out": q_out, "k_out": k_out}, options)
     return q_out, k_out
 
 
-@function({"q_out": (), "k_out": ()})
+@function("q", {"q_out": (), "k_out": ()})
 def _batched(views: Any, axis: int, interleaved: bool, inverse: bool, pdl: bool) -> Binding:
     def arrange(name: str, tensor: Any) -> Any:
         return tensor.unsqueeze(2) if name in ("cos", "sin") else tensor.transpose(axis, 2)

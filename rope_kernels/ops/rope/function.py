@@ -51,10 +51,10 @@ def rotary_embedding(
         >>> rk.rotary_embedding(torch.arange(10).view(2, 5), query, key, 64, cache, True)
     """
     tensors = {"query": query, "key": key, "positions": positions, "cos_sin_cache": cos_sin_cache}
-    _rotary_embedding.call(tensors, head_size, is_neox, rope_dim_offset, inverse, pdl)
+    _rotary_embedding.call(tensors, (head_size, is_neox, rope_dim_offset, inverse, pdl))
 
 
-@function({"key": (), "query": ()}, optional=["key"])
+@function("query", {"key": (), "query": ()}, optional=["key"])
 def _rotary_embedding(views: Any, head_size: int, is_neox: bool, offset: int, inverse: bool, pdl: bool) -> Binding:
     positions, table = views.positions, views.cos_sin_cache
     dtype, table_dtype = require_floats(views.query, views.key), require_floats(table)
@@ -95,7 +95,7 @@ def _count_heads(view: View, positions: View, head_size: int) -> int:
 
 def _traced(positions: Tensor, query: Tensor, key: Tensor | None, head_size: int, table: Tensor, *options: int) -> None:
     tensors = {"query": query, "key": key, "positions": positions, "cos_sin_cache": table}
-    _rotary_embedding.trace(tensors, head_size, *options, True)
+    _rotary_embedding.trace(tensors, (head_size, *options, True))
 
 
 tracing.define_composite(
