@@ -5,7 +5,12 @@ theme: readthedocs
 nav:
   - index.md
   - guide.md
+  - compile.md
+  - vllm.md
+  - sglang.md
+  - transformers.md
   - configs.md
+  - activations.md
   - migration.md
   - examples.md
   - numerics.md
@@ -25,7 +30,7 @@ plugins:
         python:
           options:
             docstring_options:
-              # The ops inherit their constructors, and the fused op passes its options on.
+              # RoPEForward inherits its constructor.
               warn_unknown_params: false
               warn_missing_types: false
             filters: ["!^_"]

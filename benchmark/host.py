@@ -21,7 +21,7 @@ import torch
 from benchmark import results, timing
 from benchmark.suites import SUITES
 from benchmark.timing import Timer, Work
-from benchmark.workload import OURS, Buffers, Workload
+from benchmark.workload import OURS, Buffers, Provider, Workload
 
 WORKLOADS = {"rope": "Llama-3.1-8B 32/8x128", "fused": "Qwen3-8B 32/8x128", "activation": "silu_and_mul 2048"}
 CALLS, BLOCKS, ROWS = 100, 11, 4096
@@ -75,8 +75,10 @@ def timer(calls: Iterator[Work]) -> Timer:
 
 def eager_calls(workload: Workload) -> dict[str, dict[str, list[float]]]:
     """By provider and then by state, the median and the spread in microseconds."""
-    buffers, timers = workload.buffers(ROWS, "cuda"), {}
-    for name, bind in {OURS: workload.ours, **workload.peers(), **workload.host_calls()}.items():
+    buffers = workload.buffers(ROWS, "cuda")
+    timers: dict[str, Timer] = {}
+    providers: dict[str, Provider] = {OURS: workload.ours, **workload.peers(), **workload.host_calls()}
+    for name, bind in providers.items():
         try:
             bind(window(buffers, 0, 64))()
         except ModuleNotFoundError:

@@ -135,6 +135,20 @@ def starts(host: dict[str, Any]) -> str:
     )
 
 
+def decode_steps(decode: dict[str, Any]) -> str:
+    rows = [
+        [
+            row["model"],
+            row["variant"],
+            f"{row['ms'][0]:.3f} ± {row['ms'][1] / 2:.3f}",
+            row["launches"],
+            f"{row['speedup']:.3f}×" if "speedup" in row else "",
+        ]
+        for row in decode["variants"]
+    ]
+    return table(["Model", "Variant", "ms a step", "Launches", "Against stock"], rows)
+
+
 def provenance(runs: dict[str, dict[str, Any]]) -> str:
     """A line for each run, with the results that it gave."""
     lines: dict[str, list[str]] = {}
@@ -169,7 +183,7 @@ def every_case(cases: Sequence[Case]) -> str:
     return "\n\n".join(sections)
 
 
-def page(runs: dict[str, dict[str, Any]], cases: Sequence[Case], host: dict[str, Any]) -> str:
+def page(runs: dict[str, dict[str, Any]], cases: Sequence[Case], host: dict[str, Any], decode: dict[str, Any]) -> str:
     judged = [*targets.verdicts(cases), *targets.host_verdicts(host)]
     verdicts = [[each.target, each.measured, "met" if each.met else "**missed**"] for each in judged]
     left_out = {(case.suite, case.label, *reason): None for case in cases for reason in case.left_out.items()}
@@ -186,6 +200,9 @@ def page(runs: dict[str, dict[str, Any]], cases: Sequence[Case], host: dict[str,
         growth=f"{host['many_calls']['growth_kib']:.0f}",
         slowest=f"{host['many_calls']['slowest_ms']:.2f}",
         starts=starts(host),
+        decode=decode_steps(decode),
+        decode_device=decode["run"]["device"],
+        decode_versions=" and ".join(f"{name} {version}" for name, version in decode["run"]["versions"].items()),
         replay=wall_times(cases, "replay"),
         scaling=scaling(cases),
         every_case=every_case(cases),
@@ -197,7 +214,9 @@ def documents() -> dict[Path, str]:
     runs, cases = results.load(results.CURRENT)
     readme = HEADLINE.sub(lambda _: headline(cases), (ROOT / "README.md").read_text(encoding="utf-8"))
     return {
-        ROOT / "docs" / "performance.md": page(runs, cases, results.read(results.CURRENT, "host")),
+        ROOT / "docs" / "performance.md": page(
+            runs, cases, *(results.read(results.CURRENT, name) for name in ("host", "decode"))
+        ),
         ROOT / "README.md": readme,
     }
 

@@ -9,7 +9,7 @@ runs=()
 for tool in memcheck initcheck racecheck; do
   # cuda-bindings probes for API entry points, and the sanitizer would report each miss.
   compute-sanitizer --tool "$tool" --report-api-errors no --error-exitcode 1 \
-    "${PYTHON:-python3}" -m pytest -q -p no:cacheprovider --require-gpu tests/test_exact_allocations.py 2>&1 |
+    "${PYTHON:-python3}" -m pytest -q -p no:cacheprovider --require-gpu tests/ops/test_exact_allocations.py 2>&1 |
     sed "s/^/$tool: /" &
   runs+=($!)
 done

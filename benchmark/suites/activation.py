@@ -69,19 +69,27 @@ class Activation(Workload):
         return [FORMULAS[self.name](*parts, *(value for _, value in self.parameters)).to(x.dtype)]
 
     def ours(self, buffers: Buffers) -> Call:
-        return returning([buffers.out], self.op(buffers.x.device).execute, buffers.x, out=buffers.out)
+        op, x, out = self.op(buffers.x.device), buffers.x, buffers.out
+        return lambda: op.execute(x, out=out) or (out,)
 
     def host_calls(self) -> dict[str, Provider]:
         function = getattr(rk, self.name)
         return {
-            f"rk.{self.name}": lambda buffers: returning([buffers.out], function, buffers.x, out=buffers.out),
-            f"rk.{self.name}, allocating": lambda buffers: returning([], function, buffers.x),
+            f"rk.{self.name}": lambda buffers: lambda: (function(buffers.x, out=buffers.out),),
+            f"rk.{self.name}, allocating": lambda buffers: lambda: (function(buffers.x),),
             "vLLM, allocating": self.vllm_allocating,
         }
 
     def vllm_allocating(self, buffers: Buffers) -> Call:
         kernel = getattr(peers.vllm_ops(), self.name)
-        return returning([], lambda x: kernel(x.new_empty((*x.shape[:-1], x.shape[-1] // 2)), x), buffers.x)
+        x = buffers.x
+
+        def call() -> Sequence[Tensor]:
+            out = torch.empty((*x.shape[:-1], x.shape[-1] // 2), dtype=x.dtype, device=x.device)
+            kernel(out, x)
+            return (out,)
+
+        return call
 
     def peers(self) -> dict[str, Provider]:
         found: dict[str, Provider] = {} if self.name == "swiglustep_and_mul" else {"vLLM": self.vllm}

@@ -93,10 +93,21 @@ class Fused(Workload):
 
     def ours(self, buffers: Buffers) -> Call:
         (q, k, v), (k_cache, v_cache), (q_weight, k_weight) = self.split(buffers.x), buffers.cache, buffers.weights
-        scale, execute = buffers.scale if self.fp8 else None, self.op(q.device).execute
-        inputs = {"positions": buffers.positions, "slots": buffers.slots, "q_weight": q_weight, "k_weight": k_weight}
-        caches = {"k_cache": k_cache, "v_cache": v_cache, "k_scale": scale, "v_scale": scale}
-        return returning((q, k_cache, v_cache), execute, q, k, v, q_out=q, **inputs, **caches)
+        op, positions, slots, scale = (
+            self.op(q.device),
+            buffers.positions,
+            buffers.slots,
+            buffers.scale if self.fp8 else None,
+        )
+
+        def call() -> Sequence[Tensor]:
+            op.execute(
+                q, k, v, positions=positions, q_out=q, q_weight=q_weight, k_weight=k_weight,
+                k_cache=k_cache, v_cache=v_cache, slots=slots, k_scale=scale, v_scale=scale,
+            )  # fmt: skip
+            return q, k_cache, v_cache
+
+        return call
 
     def peers(self) -> dict[str, Provider]:
         return {"vLLM": self.vllm, "vLLM chain": self.vllm_chain, "SGLang chain": self.sglang_chain}

@@ -89,7 +89,8 @@ class Rope(Workload):
 
     def ours(self, buffers: Buffers) -> Call:
         q, k = self.split(buffers.x)
-        return returning((q, k), self.op(q.device).execute, q, k, positions=buffers.positions, q_out=q, k_out=k)
+        op, positions = self.op(q.device), buffers.positions
+        return lambda: op.execute(q, k, positions=positions, q_out=q, k_out=k) or (q, k)
 
     def host_calls(self) -> dict[str, Provider]:
         return {"rk.rotary_embedding": self.one_call}

@@ -59,7 +59,7 @@ class View(NamedTuple):
         )
         if all(shape) and not tensor.is_meta:
             start = offset * itemsize
-            span = itemsize + sum((size - 1) * step for size, step in zip(shape, steps, strict=True))
+            span = kept(itemsize + sum((size - 1) * step for size, step in zip(shape, steps, strict=True)))
             # Torch's own types have no address only when they have no capacity either.
             is_null = concrete(address) <= concrete(start) if type(tensor) in PLAIN_TYPES else address <= start
             if is_null or not concrete(capacity):

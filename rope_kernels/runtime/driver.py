@@ -8,14 +8,21 @@ from ctypes import byref, c_char_p, c_int, c_void_p
 
 INVALID_CONTEXT, OUT_OF_MEMORY = 201, 2
 
-# CUlaunchConfig: the grid, the block, shared memory, the stream, the attributes and their count. After it comes the
-# size of the kernel's parameters, and then they do.
-LAUNCH_HEADER = "7IPPIN"
-HEADER_BYTES, MAX_PARAMETER_BYTES = struct.calcsize(LAUNCH_HEADER), 4096
-
 # A CUlaunchAttribute that turns PROGRAMMATIC_STREAM_SERIALIZATION on.
 _pdl = (c_int * 18)(6, 0, 1)
-PDL_ATTRIBUTE = ctypes.addressof(_pdl)
+
+# A CUlaunchConfig and then the size of the kernel's parameters, as: blocks, `block_shape`, stream, `attributes`.
+LAUNCH_HEADER = "I28sP24s"
+HEADER_BYTES, MAX_PARAMETER_BYTES = struct.calcsize(LAUNCH_HEADER), 4096
+
+
+def block_shape(threads: int) -> bytes:
+    """The rest of the grid, the block, and no shared memory."""
+    return struct.pack("6I", 1, 1, threads, 1, 1, 0)
+
+
+def attributes(pdl: bool, parameter_bytes: int) -> bytes:
+    return struct.pack("PIN", ctypes.addressof(_pdl), pdl, parameter_bytes)
 
 
 class Staging(threading.local):
@@ -74,8 +81,8 @@ def context(index: int) -> c_void_p:
 
 
 def load(cubin: bytes, name: str, index: int) -> c_void_p:
-    """The kernel, with its code on that device, so that its first launch is like any other."""
-    cuda = library()
+    """The kernel on that device, with its code loaded, so that its first launch is like any other."""
+    cuda, function = library(), c_void_p()
     advice = "Check that it is as new as nvidia-cutlass-dsl's CUDA, or prepare with backend='torch'."
     with _lock:
         check(cuda.cuCtxPushCurrent_v2(context(index)), "start")
@@ -89,7 +96,7 @@ def load(cubin: bytes, name: str, index: int) -> c_void_p:
                     advice,
                 )
                 _kernels[cubin] = kernel
-            check(cuda.cuKernelGetFunction(byref(c_void_p()), _kernels[cubin]), "load a kernel", advice)
+            check(cuda.cuKernelGetFunction(byref(function), _kernels[cubin]), "load a kernel", advice)
         finally:
             cuda.cuCtxPopCurrent_v2(byref(c_void_p()))
-        return _kernels[cubin]
+    return function

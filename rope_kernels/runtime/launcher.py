@@ -10,7 +10,7 @@ import torch
 
 from rope_kernels.runtime import compiler, devices, driver, schedule
 from rope_kernels.runtime.compiler import Variant
-from rope_kernels.runtime.driver import PDL_ATTRIBUTE, staging
+from rope_kernels.runtime.driver import staging
 from rope_kernels.runtime.schedule import MAX_BLOCKS
 from rope_kernels.spec import Index, Tiling
 
@@ -20,18 +20,17 @@ class Launcher:
 
     def __init__(self, variants: Mapping[Tiling, Variant], device: torch.device) -> None:
         spec, _, self._parameters, pdl, _ = next(iter(variants.values()))
-        self._device, self._index, self._attributes = device, device.index, int(pdl)
+        self._device, self._index = device, device.index
         kernels = {tiling: _load(variant, device) for tiling, variant in variants.items()}
         self._launch_kernel = driver.library().cuLaunchKernelEx
         steps = schedule.steps(spec, devices.sm_count(device))
         self._bounds = list(steps)[1:]
         self._steps = []
         for tiling, threads, prefetching in steps.values():
-            layout = variants[tiling].layout
-            pack, size = struct.Struct(driver.LAUNCH_HEADER + layout).pack_into, struct.calcsize(layout)
-            self._steps.append(
-                (kernels[tiling], spec.tiles(tiling).threads_per_token, threads, prefetching, pack, size)
-            )
+            layout, per_token = variants[tiling].layout, spec.tiles(tiling).threads_per_token
+            constants = driver.block_shape(threads), driver.attributes(pdl, struct.calcsize(layout)), prefetching
+            pack = struct.Struct(driver.LAUNCH_HEADER + layout).pack_into
+            self._steps.append((kernels[tiling], pack, per_token, threads, *constants))
 
     def words(self, records: Mapping[str, Any]) -> list[Index]:
         return [word for role, record in self._parameters for word in records.get(role) or [0] * len(record._fields)]
@@ -41,15 +40,13 @@ class Launcher:
         handle = devices.current_stream(index) if stream is None else devices.stream_handle(stream, self._device)
         if not tokens:
             return
-        kernel, threads_per_token, threads, prefetching, pack, size = self._steps[bisect_right(self._bounds, tokens)]
-        blocks = (tokens * threads_per_token - 1) // threads + 1
+        step = self._steps[bisect_right(self._bounds, tokens)]
+        kernel, pack, per_token, threads, block, attributes, prefetching = step
+        blocks = (tokens * per_token - 1) // threads + 1
         if blocks > MAX_BLOCKS:
             raise ValueError(f"{tokens} tokens need {blocks} blocks, and a launch has at most {MAX_BLOCKS}: split them")
         config, extra = staging.parts
-        pack(
-            config, 0, blocks, 1, 1, threads, 1, 1, 0, handle, PDL_ATTRIBUTE, self._attributes,
-            size, tokens, prefetching, *words,
-        )  # fmt: skip
+        pack(config, 0, blocks, block, handle, attributes, tokens, prefetching, *words)
         if devices.current_device() == index:
             status = self._launch_kernel(config, kernel, None, extra)
             if status:

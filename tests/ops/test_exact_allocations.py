@@ -3,8 +3,10 @@
 import pytest
 import torch
 
+import rope_kernels as rk
 from tests.support.calls import IN_PLACE, OUT_OF_PLACE, OWN_TABLE
 from tests.support.geometries import activation, fused, rope, tail, vision
+from tests.support.memory import assert_same_bits
 from tests.support.parameters import over
 from tests.support.schedules import forced
 
@@ -49,6 +51,17 @@ def test_every_variant(geometry):
             call = geometry.call(37, "cpu", layout)
             with forced(tiling):
                 call.check(lambda call=call: run_on_gpu(geometry, call))
+
+
+@pytest.mark.gpu
+def test_the_forms_that_only_functions_reach():
+    q, k, cos = (torch.randn(shape).bfloat16() for shape in [(2, 3, 37, 80), (2, 1, 37, 80), (1, 37, 20)])
+    for function, inputs in [
+        (rk.apply_rotary_pos_emb, (q, k, cos, cos)),
+        (lambda *x: [rk.fatrelu_and_mul(*x)], (q, q)),
+    ]:
+        for actual, expected in zip(function(*(x.cuda() for x in inputs)), function(*inputs), strict=True):
+            assert_same_bits(actual.cpu(), expected)
 
 
 def run_on_gpu(geometry, call):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import rope_kernels as rk
 from tests.support.calls import IN_PLACE, OWN_TABLE
 from tests.support.geometries import EVERY_OP, activation, fused, rope, tail, vision
 from tests.support.memory import assert_same_bits
@@ -72,6 +73,13 @@ def test_two_rows_far_apart(geometry, stride):
     call.check()
     for name in arguments.keys() & {"q_out", "k_out", "out"}:
         assert_same_bits(arguments[name], call.arguments[name])
+
+
+def test_two_sequences_far_apart():
+    small = torch.randn(2, 2, 3, 64, device="cuda").bfloat16()
+    arena, cos = small.new_empty(2**31 + 2**16), small[:, 0]
+    far = arena.as_strided(small.shape, (2**31, *small.stride()[1:])).copy_(small)
+    assert_same_bits(*(rk.apply_rotary_pos_emb(x, x, cos, cos)[0] for x in (far, small)))
 
 
 def test_the_last_row_of_a_huge_table():

@@ -1,5 +1,7 @@
 """`python -m rope_kernels`."""
 
+import re
+
 import pytest
 import torch
 
@@ -13,6 +15,7 @@ def test_every_op_matches():
     assert ("No CUDA device" in output and "sm_100a: compiled" in output) != torch.cuda.is_available()
     assert all(output.count(model.name) == 2 for model in MODELS)
     assert "MISMATCH" not in output
+    assert all(float(rate) > 0 for rate in re.findall(r"(\S+)  (?:bit-exact|within)", output) or [0])
 
 
 @pytest.mark.parametrize("model", MODELS, ids=lambda model: model.name)

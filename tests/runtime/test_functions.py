@@ -247,7 +247,7 @@ def library_samples(device):
         yield f"{name}_into", (x, random(6, 32 if name in oracle.GATED else 64, device=device), *options)
 
 
-@pytest.mark.parametrize("place", range(31))
+@pytest.mark.parametrize("place", range(len(list(library_samples("cpu")))))
 def test_opcheck(place, device):
     name, arguments = list(library_samples(device))[place]
     assert set(torch.library.opcheck(getattr(torch.ops.rope_kernels, name), arguments).values()) == {"SUCCESS"}

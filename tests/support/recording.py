@@ -19,7 +19,7 @@ def record_launches(monkeypatch):
     def launch(config, variant, parameters, extra):
         assert parameters is None
         assert (extra[0], extra[2], extra[4]) == (1, 2, None)
-        blocks, *_, threads, _, _, _, stream, _, attributes, _ = struct.unpack_from(driver.LAUNCH_HEADER, config)
+        blocks, *_, threads, _, _, _, stream, _, attributes, _ = struct.unpack_from("7IPPIN", config)  # CUlaunchConfig
         size = ctypes.c_size_t.from_address(extra[3]).value
         tokens, prefetching, *words = struct.unpack(variant.layout, ctypes.string_at(extra[1], size))
         words = iter(words)
