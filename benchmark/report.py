@@ -136,16 +136,10 @@ def starts(host: dict[str, Any]) -> str:
 
 
 def decode_steps(decode: dict[str, Any]) -> str:
-    rows = [
-        [
-            row["model"],
-            row["variant"],
-            f"{row['ms'][0]:.3f} ± {row['ms'][1] / 2:.3f}",
-            row["launches"],
-            f"{row['speedup']:.3f}×" if "speedup" in row else "",
-        ]
-        for row in decode["variants"]
-    ]
+    rows = []
+    for row in decode["variants"]:
+        (time, spread), speedup = row["ms"], f"{row['speedup']:.3f}×" if "speedup" in row else ""
+        rows.append([row["model"], row["variant"], f"{time:.3f} ± {spread / 2:.3f}", row["launches"], speedup])
     return table(["Model", "Variant", "ms a step", "Launches", "Against stock"], rows)
 
 

@@ -1,11 +1,10 @@
 """How an op declares a tensor. The checks, the kernel's arguments and the torch backend's all follow from that."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from math import prod
-from types import SimpleNamespace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from typing_extensions import Self
@@ -13,7 +12,7 @@ from typing_extensions import Self
 from rope_kernels import arguments
 from rope_kernels.checks.errors import AlignmentError, DTypeError, LayoutError
 from rope_kernels.checks.symbols import any_of, concrete
-from rope_kernels.checks.views import Shape, View, require_shape, require_tensor, show
+from rope_kernels.checks.views import Shape, View, require_shape, show
 from rope_kernels.dtypes import INDEX_DTYPES
 from rope_kernels.spec import Index
 
@@ -228,54 +227,6 @@ class Scales(Form):
             return 0, max(self.counts)
         (count,) = require_shape(view, *((count,) for count in dict.fromkeys((1, *self.counts))))
         return view.strides[0], max(self.counts) // int(count)
-
-
-class CheckedCall(NamedTuple):
-    """The given tensors by name, and their records by role."""
-
-    tokens: Index
-    views: Mapping[str, View]
-    records: Mapping[str, Any]
-
-
-class Declaration:
-    """All of an op's tensors, by the names that `execute` gives them, in the order of the kernel's arguments.
-
-    Attributes:
-        outputs: For each output, the inputs that it may be.
-    """
-
-    def __init__(self, forms: Mapping[str, Form]) -> None:
-        self.forms = {name: replace(form, role=form.role or name) for name, form in forms.items()}
-        self.outputs = {name: form.replaces for name, form in forms.items() if form.written}
-        self.ignored = [name for name, form in forms.items() if form.ignored]
-
-    def parameters(self, unused: set[str]) -> arguments.Parameters:
-        records = {form.role: form.record for form in self.forms.values()}
-        return tuple((role, record) for role, record in records.items() if role not in unused)
-
-    def by_role(self, tensors: Mapping[str, Any]) -> SimpleNamespace:
-        """What the torch backend reads: every role, with None for those that are not given."""
-        given = {self.forms[name].role: tensor for name, tensor in tensors.items() if tensor is not None}
-        return SimpleNamespace(**dict.fromkeys(form.role for form in self.forms.values()) | given)
-
-    def check(self, views: Mapping[str, View], device: torch.device, alignment: int) -> CheckedCall:
-        """All but overlap, which is `require_separate`'s to check."""
-        sizes: Sizes = {}
-        records = {}
-        for name, form in self.forms.items():
-            if name in views and form.refused:
-                raise ValueError(f"{name} must be None when {form.refused}, got a Tensor")
-            if name in views:
-                records[form.role] = form.words(views[name], sizes, device, alignment)
-            elif not (form.optional or form.refused or form.ignored):
-                require_tensor(name, None)
-        if sizes["tokens"]:
-            for name, view in views.items():
-                needed = self.forms[name].alignment(view, alignment)
-                if view.end is not None and view.address % needed:
-                    raise AlignmentError.of(f"the address of {view.name}", needed, concrete(view.address))
-        return CheckedCall(sizes["tokens"], views, records)
 
 
 def _require_sizes(view: View, sizes: Sizes, *shapes: Shape) -> Shape:

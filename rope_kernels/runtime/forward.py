@@ -12,10 +12,11 @@ import torch
 from torch.compiler import is_compiling, is_dynamo_compiling
 from typing_extensions import Self
 
+from rope_kernels.checks.declaration import CheckedCall, Declaration
 from rope_kernels.checks.errors import LayoutError
 from rope_kernels.checks.options import flag, integer, one_of
 from rope_kernels.checks.overlap import require_separate
-from rope_kernels.checks.tensors import CheckedCall, Declaration, Form
+from rope_kernels.checks.tensors import Form
 from rope_kernels.checks.views import View
 from rope_kernels.dtypes import FLOAT_DTYPES
 from rope_kernels.runtime import compiler, devices, tracing

@@ -50,9 +50,8 @@ def emit(called: str, tensors: Mapping[str, Any], outputs: Collection[str]) -> N
     """Put a call of a `target` in the graph. It will run with grad mode off, so gradients are refused here."""
     given = {name: require_tensor(name, tensor) for name, tensor in tensors.items() if tensor is not None}
     written, read = [name for name in given if name in outputs], [name for name in given if name not in outputs]
-    for name in tensors:
-        if name in outputs and not written:
-            require_tensor(name, None)
+    if not written:
+        raise TypeError(f"{' or '.join(outputs)} must be a torch.Tensor, got None")
     absent = [name for name in tensors if name not in given]
     getattr(torch.ops, NAMESPACE).call(
         [given[name] for name in written], [given[name] for name in read], " ".join(written + read + absent), called

@@ -1,0 +1,63 @@
+"""All of an op's tensors, and the check of a call against them."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+
+from rope_kernels import arguments
+from rope_kernels.checks.errors import AlignmentError
+from rope_kernels.checks.symbols import concrete
+from rope_kernels.checks.tensors import Form, Sizes
+from rope_kernels.checks.views import View, require_tensor
+from rope_kernels.spec import Index
+
+
+class CheckedCall(NamedTuple):
+    """The given tensors by name, and their records by role."""
+
+    tokens: Index
+    views: Mapping[str, View]
+    records: Mapping[str, Any]
+
+
+class Declaration:
+    """All of an op's tensors, by the names that `execute` gives them, in the order of the kernel's arguments.
+
+    Attributes:
+        outputs: For each output, the inputs that it may be.
+    """
+
+    def __init__(self, forms: Mapping[str, Form]) -> None:
+        self.forms = {name: replace(form, role=form.role or name) for name, form in forms.items()}
+        self.outputs = {name: form.replaces for name, form in forms.items() if form.written}
+        self.ignored = [name for name, form in forms.items() if form.ignored]
+
+    def parameters(self, unused: set[str]) -> arguments.Parameters:
+        records = {form.role: form.record for form in self.forms.values()}
+        return tuple((role, record) for role, record in records.items() if role not in unused)
+
+    def by_role(self, tensors: Mapping[str, Any]) -> SimpleNamespace:
+        """What the torch backend reads: every role, with None for those that are not given."""
+        given = {self.forms[name].role: tensor for name, tensor in tensors.items() if tensor is not None}
+        return SimpleNamespace(**dict.fromkeys(form.role for form in self.forms.values()) | given)
+
+    def check(self, views: Mapping[str, View], device: torch.device, alignment: int) -> CheckedCall:
+        """All but overlap, which is `require_separate`'s to check."""
+        sizes: Sizes = {}
+        records = {}
+        for name, form in self.forms.items():
+            if name in views and form.refused:
+                raise ValueError(f"{name} must be None when {form.refused}, got a Tensor")
+            if name in views:
+                records[form.role] = form.words(views[name], sizes, device, alignment)
+            elif not (form.optional or form.refused or form.ignored):
+                require_tensor(name, None)
+        if sizes["tokens"]:
+            for name, view in views.items():
+                needed = self.forms[name].alignment(view, alignment)
+                if view.end is not None and view.address % needed:
+                    raise AlignmentError.of(f"the address of {view.name}", needed, concrete(view.address))
+        return CheckedCall(sizes["tokens"], views, records)
