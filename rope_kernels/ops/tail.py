@@ -170,7 +170,7 @@ tracing.define_op(
     lambda x, cos, sin, inverse: tail_rope(x, cos, sin, inverse=inverse),
     lambda x, *_: new_like("x", x),
 )
-tracing.define_composite(
+tracing.define_writer(
     "tail_rope_into(Tensor x, Tensor cos, Tensor sin, Tensor(a!) out, bool inverse) -> ()",
     lambda x, cos, sin, out, inverse: _tail_rope.trace({"x": x, "cos": cos, "sin": sin, "out": out}, (inverse, True)),
 )

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 APART = -1
@@ -26,15 +27,16 @@ class Spelling(NamedTuple):
     @classmethod
     def of(cls, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> "Spelling":
         buffers = list({id(base(out)): base(out) for out in outputs}.values())
-        spelling = cls(buffers, [], [stride for buffer in buffers for stride in buffer.stride()])
+        spelling = cls(buffers, [], [stride for buffer in buffers for stride in value(buffer).stride()])
         for tensor in (*outputs, *inputs):
             index = next((index for index, buffer in enumerate(buffers) if buffer is base(tensor)), APART)
             if index == APART:
                 spelling.others.append(tensor)
                 spelling.places.append(APART)
             else:
-                offset = tensor.storage_offset() - buffers[index].storage_offset()
-                spelling.places.extend([index, offset, tensor.dim(), *tensor.shape, *tensor.stride()])
+                view = value(tensor)
+                offset = view.storage_offset() - value(buffers[index]).storage_offset()
+                spelling.places.extend([index, offset, view.dim(), *view.shape, *view.stride()])
         return spelling
 
     def tensors(self) -> Iterator[Tensor]:
@@ -58,9 +60,17 @@ class Spelling(NamedTuple):
             yield views[key]
 
 
+def value(tensor: Any) -> Any:
+    """What the graph holds for a traced tensor. After a write that is a new tensor, with a layout of its own."""
+    return tensor.from_functional()
+
+
 def base(tensor: Tensor) -> Any:
     """What it is a view of, as far as torch records that and the elements are the same."""
-    return tensor._base if tensor._base is not None and tensor._base.dtype == tensor.dtype else tensor
+    whole = tensor._base
+    if whole is None or whole.dtype != tensor.dtype:
+        return tensor
+    return whole if torch._C._is_alias_of(value(tensor), value(whole)) else tensor  # type: ignore[attr-defined]
 
 
 def _require_strides(buffer: Tensor, traced: tuple[int, ...]) -> None:

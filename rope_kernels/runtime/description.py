@@ -7,15 +7,17 @@ import sys
 import uuid
 from collections.abc import Mapping
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
+import numpy as np
 import torch
 
-_local_names: "WeakKeyDictionary[Any, str]" = WeakKeyDictionary()
+_names: "WeakKeyDictionary[Any, str]" = WeakKeyDictionary()
+_definitions: "WeakValueDictionary[str, Any]" = WeakValueDictionary()
 
 
 def describe(value: object) -> str:
-    """For plain values, tuples, mappings, dtypes and dataclasses, nested in any way."""
+    """For plain values, tuples, mappings, dtypes and dataclasses, nested in any way. Others cannot be restored."""
     return json.dumps(value, default=_encoded, separators=(",", ":"))
 
 
@@ -25,20 +27,24 @@ def restore(description: str) -> Any:
 
 
 def name_of(definition: Any) -> str:
-    """What `resolve` takes for a class or a function. One that no import reaches gets a name that no other has."""
-    name, found = f"{definition.__module__}:{definition.__qualname__}", sys.modules.get(definition.__module__)
-    for part in definition.__qualname__.split("."):
-        found = getattr(found, part, None)
-    return name if found is definition else _local_names.setdefault(definition, f"{name}#{uuid.uuid4().hex}")
+    """What `resolve` takes for a class or a function.
+
+    One that no import reaches, or that has replaced another as in a notebook, gets a name for this process alone.
+    """
+    if definition not in _names:
+        name, found = f"{definition.__module__}:{definition.__qualname__}", sys.modules.get(definition.__module__)
+        for part in definition.__qualname__.split("."):
+            found = getattr(found, part, None)
+        if found is not definition or _definitions.setdefault(name, definition) is not definition:
+            name += f"#{uuid.uuid4().hex}"
+        _names[definition], _definitions[name] = name, definition
+    return _names[definition]
 
 
 def resolve(name: str) -> Any:
-    if "#" not in name:
-        return pkgutil.resolve_name(name)
-    for definition, local_name in list(_local_names.items()):
-        if local_name == name:
-            return definition
-    raise RuntimeError(f"this graph calls {name.split('#')[0]}, which must be defined at the top level of a module")
+    if "#" in name and name not in _definitions:
+        raise RuntimeError(f"this graph needs {name.split('#')[0]}, which only the process that traced it could name")
+    return _definitions.get(name) or pkgutil.resolve_name(name)
 
 
 def _encoded(value: Any) -> object:
@@ -49,9 +55,9 @@ def _encoded(value: Any) -> object:
     if dataclasses.is_dataclass(value):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         return {"$class": name_of(type(value)), **fields}
-    if hasattr(value, "item"):  # one of NumPy's scalars
+    if isinstance(value, np.generic):
         return value.item()
-    raise TypeError(f"an option must be a plain value, a tuple, a dtype or a dataclass of those, got {value!r}")
+    return {"$class": f"a {type(value).__name__}#{uuid.uuid4().hex}"}
 
 
 def _decoded(value: Any) -> Any:

@@ -21,7 +21,7 @@ from rope_kernels.checks.views import View
 from rope_kernels.dtypes import FLOAT_DTYPES
 from rope_kernels.runtime import compiler, devices, tracing
 from rope_kernels.runtime.compiler import Architecture, Artifact, Variant
-from rope_kernels.runtime.description import name_of, resolve
+from rope_kernels.runtime.description import describe, name_of, resolve, restore
 from rope_kernels.runtime.devices import Backend, Stream
 from rope_kernels.runtime.launcher import Launcher
 from rope_kernels.runtime.plan import Launch, Plans, Tensors, mark_written
@@ -31,7 +31,7 @@ from rope_kernels.spec import Spec, Tiling
 OWN_TABLE = "the op's table"
 
 _PREPARED_STATE = ("_lock", "_table", "_launchers", "_plans", "_target", "_ignored", "_outputs", "_declarations")
-_prepared: "WeakValueDictionary[tuple[str, torch.device], Forward]" = WeakValueDictionary()
+_prepared: "WeakValueDictionary[int, Forward]" = WeakValueDictionary()
 
 
 class Forward(ABC):
@@ -59,11 +59,12 @@ class Forward(ABC):
         self._unprepare()
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.options.items())})"
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self._all_options().items())})"
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy or a pickle keeps the geometry alone, and needs its own `prepare`."""
-        return {name: value for name, value in vars(self).items() if name not in _PREPARED_STATE}
+        state = {name: value for name, value in vars(self).items() if name not in _PREPARED_STATE}
+        return {name: value for name, value in state.items() if not isinstance(value, MappingProxyType)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -80,12 +81,10 @@ class Forward(ABC):
         self._ignored: tuple[str, ...] = ()
         self._outputs: tuple[str, ...] = ()
 
-    @property
+    @cached_property
     def options(self) -> Mapping[str, Any]:
         """Every option, read-only. `type(op)(**op.options)` is the same op, unprepared."""
-        return MappingProxyType(
-            {**self._options(), "dtype": self._dtype, "alignment": self._alignment, "pdl": self._pdl}
-        )
+        return MappingProxyType(self._all_options())
 
     @property
     def backend(self) -> Backend | None:
@@ -162,6 +161,9 @@ class Forward(ABC):
     def _reference(self, tensors: Any) -> None:
         """Run a checked call in plain PyTorch. `tensors` has the attributes that the kernel's arguments have."""
 
+    def _all_options(self) -> dict[str, Any]:
+        return {**self._options(), "dtype": self._dtype, "alignment": self._alignment, "pdl": self._pdl}
+
     def _modes(self) -> Sequence[Any]:
         """The kinds of call that get a spec of their own."""
         return (False,)
@@ -200,13 +202,14 @@ class Forward(ABC):
 
     def _prepare(self, device: torch.device, backend: Backend) -> None:
         variants = self._variants(devices.architecture(device)) if backend == "cute" else {}
-        table, target = self._build_table(device), tracing.target(_traced, name_of(type(self)), backend, self.options)
+        table = self._build_table(device)
+        target = tracing.target(_traced, name_of(type(self)), backend, describe(self._all_options()))
         self._launchers = {mode: Launcher(each, device) for mode, each in variants.items()}
         self._table, self._backend, self._device = table, backend, device
         # What a traced call reads, as constants.
         self._ignored, self._outputs = tuple(self._declaration.ignored), tuple(self._declaration.outputs)
         self._target = target
-        _prepared.setdefault((target, device), self)
+        _prepared[id(self)] = self
 
     def _require_prepared(self, method: str) -> None:
         if not self._target:
@@ -265,15 +268,16 @@ class Forward(ABC):
         mark_written([tensors[name] for name in self._declaration.outputs if tensors.get(name) is not None])
 
 
-def _traced(kind: str, backend: Backend, options: Mapping[str, Any]) -> Callable[[dict[str, Any]], None]:
+def _traced(kind: str, backend: Backend, options: str) -> Callable[[dict[str, Any]], None]:
     """What a compiled graph calls. It keeps its op for good, since a CUDA graph may hold that op's table."""
     ops: dict[torch.device, Forward] = {}
 
     def run(tensors: dict[str, Any]) -> None:
         device = next(iter(tensors.values())).device
         if device not in ops:
-            live = _prepared.get((tracing.target(_traced, kind, backend, options), device))
-            ops[device] = live or resolve(kind)(**options).prepare(device, backend=backend)
+            wanted = tracing.target(_traced, kind, backend, options), device
+            live = next((op for op in list(_prepared.values()) if (op._target, op._device) == wanted), None)
+            ops[device] = live or resolve(kind)(**restore(options)).prepare(device, backend=backend)
         ops[device]._execute(tensors, None, in_graph=True)
 
     return run

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from rope_kernels.checks.views import require_tensor
-from rope_kernels.runtime.buffers import Spelling, base
+from rope_kernels.runtime.buffers import Spelling, base, value
 from rope_kernels.runtime.description import describe, name_of, resolve, restore
 
 NAMESPACE = "rope_kernels"
@@ -59,14 +59,18 @@ def emit(called: str, tensors: Mapping[str, Any], outputs: Collection[str]) -> N
 
 
 def define_op(schema: str, run: Callable[..., Any], allocate: Callable[..., Any]) -> None:
-    """A `torch.ops.rope_kernels` op that a graph holds as it is. `allocate` makes the outputs that `run` returns."""
-    name = _library.define(schema, tags=_TAGS)
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    _library.impl(name, allocate, "Meta")
+    """A `torch.ops.rope_kernels` op that writes no argument. `allocate` makes the outputs that `run` returns."""
+    name, bracket, rest = schema.partition("(")
+    torch.library.custom_op(f"{NAMESPACE}::{name}", run, mutates_args=(), schema=bracket + rest).register_fake(allocate)
+
+
+def define_writer(schema: str, trace: Callable[..., None]) -> None:
+    """One that writes its arguments, which `trace` must do by `emit`."""
+    define_composite(schema, torch.no_grad()(trace))
 
 
 def define_composite(schema: str, trace: Callable[..., Any]) -> None:
-    """One that a graph replaces by what it calls. An op that writes its arguments must be this, and `emit`."""
+    """One that a graph replaces by what it calls."""
     _library.impl(_library.define(schema, tags=_TAGS), trace, "CompositeImplicitAutograd")
 
 
@@ -86,7 +90,7 @@ def _call(outputs: list[Tensor], inputs: list[Tensor], names: str, called: str) 
     spelling = Spelling.of(*([copies.get(id(each), each) for each in group] for group in (outputs, inputs)))
     for buffer in spelling.buffers:
         # Of two inputs of a graph that share a storage, Inductor would copy one, unless it has just been written.
-        if not statically_known_true(buffer.storage_offset() == 0):
+        if not statically_known_true(value(buffer).storage_offset() == 0):
             _emit_write([buffer], Spelling([buffer], [], []), "", "")
     _emit_write(spelling.buffers, spelling, names, called)
     for key, out in untracked.items():
@@ -122,10 +126,9 @@ def _callee(called: str) -> Any:
 
 
 define_composite("call(Tensor(a!)[] outputs, Tensor[] inputs, str names, str called) -> ()", _call)
-define_op(
-    "write(Tensor[] originals, Tensor[] others, SymInt[] places, str names, str called, "
-    + ", ".join(f"Tensor(a{index}!)? buffer{index}=None" for index in range(MAX_BUFFERS))
-    + ") -> ()",
-    _write,
-    lambda *_: None,
+_BUFFERS = ", ".join(f"Tensor(a{index}!)? buffer{index}=None" for index in range(MAX_BUFFERS))
+_library.define(
+    f"write(Tensor[] originals, Tensor[] others, SymInt[] places, str names, str called, {_BUFFERS}) -> ()", tags=_TAGS
 )
+_library.impl("write", _write, "CompositeExplicitAutograd")
+_library.impl("write", lambda *_: None, "Meta")

@@ -12,6 +12,7 @@ import torch
 import rope_kernels as rk
 from benchmark import peers
 from rope_kernels.dtypes import FLOAT_DTYPES
+from rope_kernels.ops.activation.formulas import ACTIVATIONS
 from rope_kernels.runtime import dispatch, launcher, tracing
 from tests.support import oracle
 from tests.support.contract import captured
@@ -239,10 +240,8 @@ def library_samples(device):
     yield "vision_rope", (q, q.clone(), torch.complex(cos, sin))
     yield "tail_rope", (q, cos, sin, False)
     yield "tail_rope_into", (q, cos, sin, torch.zeros_like(q), True)
-    parameters = {"fatrelu_and_mul": (0.5,), "silu_and_mul_with_clamp": (7.0, 1.0, 0.0), "situ_and_mul": (4.0, None)}
-    parameters |= {"swigluoai_and_mul": (1.702, 7.0), "swiglustep_and_mul": (7.0,)}
-    for name in (*oracle.GATED, *oracle.PLAIN):
-        x, options = random(6, 64, device=device), (False, *parameters.get(name, ()))
+    for name, given in dict(reversed(oracle.ACTIVATIONS)).items():
+        x, options = random(6, 64, device=device), (False, *ACTIVATIONS[name].parameters(given).values())
         yield name, (x, *options)
         yield f"{name}_into", (x, random(6, 32 if name in oracle.GATED else 64, device=device), *options)
 
@@ -251,6 +250,13 @@ def library_samples(device):
 def test_opcheck(place, device):
     name, arguments = list(library_samples(device))[place]
     assert set(torch.library.opcheck(getattr(torch.ops.rope_kernels, name), arguments).values()) == {"SUCCESS"}
+
+
+def test_the_torch_ops_run_forward_on_a_tensor_that_requires_grad():
+    x, out = torch.ones(2, 4, requires_grad=True), torch.zeros(2, 4)
+    torch.ops.rope_kernels.relu_squared_into(x, out, False)
+    assert torch.equal(torch.ops.rope_kernels.relu_squared(x, False), out)
+    assert out.all()
 
 
 def block(qkv, positions, cache):

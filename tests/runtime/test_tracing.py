@@ -1,6 +1,8 @@
 """Under torch.compile every op and function equals eager, on any view, as one launch with no copy."""
 
 import re
+import sys
+from dataclasses import dataclass
 from unittest import mock
 
 import pytest
@@ -200,6 +202,13 @@ def torch_does_not_record_the_base(x):
     return (y,)
 
 
+def torch_has_written_it_first(x):
+    x.mul_(2)
+    rk.relu_squared(x[2:], out=x[2:])
+    rk.gelu_quick(x[:1], out=x[1:2])
+    return ()
+
+
 def the_released_torch_ops(x):
     y = x + 1
     torch.ops.rope_kernels.relu_squared_into(y[len(y) // 2 :], y[len(y) // 2 :], False)
@@ -212,12 +221,20 @@ def the_released_torch_ops(x):
 
 @both_sizes
 @pytest.mark.parametrize(
-    "function", [old_value_is_read_later, a_clone_is_written, torch_does_not_record_the_base, the_released_torch_ops]
+    "function",
+    [
+        old_value_is_read_later,
+        a_clone_is_written,
+        torch_does_not_record_the_base,
+        torch_has_written_it_first,
+        the_released_torch_ops,
+    ],
 )
 def test_an_input_that_does_not_start_its_storage(function, dynamic, functionalization, device):
     def make(tokens):
-        buffer = torch.randint(-3, 4, (4 * tokens, 128), device=device).bfloat16()
-        return [buffer[tokens : 2 * tokens]], [buffer]
+        buffer = torch.randint(-3, 4, (4 * tokens, 192), device=device).bfloat16()
+        rows = buffer[:, 64:] if function is torch_has_written_it_first else buffer.view(-1, 128)
+        return [rows[tokens : 2 * tokens]], [buffer]
 
     assert_as_eager(function, make, dynamic)
 
@@ -245,6 +262,34 @@ def test_one_graph_serves_equal_ops_and_no_other():
         op = rk.ActivationForward(name, width=8, dtype=torch.float32).prepare("cpu")
         assert torch.equal(compiled(op, x), apply(op, x))
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2
+
+
+def test_subclasses_and_options_that_a_graph_cannot_spell(monkeypatch):
+    @dataclass(frozen=True)
+    class Placed(rk.Frequencies):
+        device: torch.device | None = None
+
+    def define(inverse):
+        class Mine(rk.RoPEForward):
+            def __init__(self, frequencies):
+                super().__init__(num_heads=1, num_kv_heads=0, head_dim=8, frequencies=frequencies, max_positions=4)
+                self.options = "its own"
+
+            def _reference(self, tensors):
+                super()._reference(tensors)
+                tensors.q_out.mul_(-1 if inverse else 1)
+
+        Mine.__qualname__ = "Mine"  # as a notebook defines it again
+        monkeypatch.setattr(sys.modules[__name__], "Mine", Mine, raising=False)
+        return Mine
+
+    q, positions = random(4, 8, device="cpu"), torch.arange(4)
+    for inverse, frequencies in [(False, rk.Frequencies()), (True, rk.Frequencies()), (True, Placed(device=q.device))]:
+        kind, (compiled, eager) = define(inverse), torch.empty(2, 4, 8).bfloat16()
+        op = [kind(frequencies).prepare("cpu") for _ in range(2)].pop()
+        torch.compile(op.execute, fullgraph=True, backend="eager")(q, positions=positions, q_out=compiled)
+        op.execute(q, positions=positions, q_out=eager)
+        assert_same_bits(compiled, eager)
 
 
 def test_a_parameter_that_changes_is_not_frozen():

@@ -247,7 +247,7 @@ def _define(name: str) -> None:
         lambda x, rounded, *values: activate(x, None, None, gated, (name, rounded, True, *values)),
         lambda x, *_: _new_output(x, gated),
     )
-    tracing.define_composite(
+    tracing.define_writer(
         f"{name}_into(Tensor x, Tensor(a!) out, {options}) -> ()",
         lambda x, out, rounded, *values: _activation.trace(
             {"x": x, "up": None, "out": out}, (name, rounded, True, *values)

@@ -9,8 +9,8 @@ from typing import Any, Literal
 from rope_kernels.checks.options import finite, flag
 
 Gating = Literal["plain", "halves", "alternating"]
-# An integer is an input or an earlier step, by its number, and a float is itself.
-Operand = int | float
+# An integer is an input or an earlier step, by its number. A constant is spelled out, since 1.0 would equal 1.
+Operand = int | str
 
 OPERATORS = ("add", "sub", "mul", "truediv", "neg", "lt", "le", "gt", "ge")
 RESERVED = ("name", "width", "round_activation", "dtype", "alignment", "pdl", "x", "up", "out")
@@ -35,11 +35,11 @@ class Formula:
         values = list(inputs)
 
         def value(operand: Operand) -> Any:
-            return values[operand] if isinstance(operand, int) else backend.constant(operand)
+            return values[operand] if isinstance(operand, int) else backend.constant(float(operand))
 
         for name, *operands in self.steps:
             if name == "sigmoid":  # its slope stays a number, to fold into the exponential's own factor
-                values.append(backend.sigmoid(value(operands[0]), operands[1]))
+                values.append(backend.sigmoid(value(operands[0]), float(operands[1])))
             else:
                 values.append(getattr(operator if name in OPERATORS else backend, name)(*map(value, operands)))
         return list(map(value, self.results))
@@ -118,7 +118,7 @@ class Math:
 
     def _operand(self, value: object) -> Operand:
         if not isinstance(value, Value):
-            return finite("a constant in a formula", value)
+            return repr(finite("a constant in a formula", value))
         if value.is_condition or value.math is not self:
             raise TypeError("a formula computes with its own numbers: a comparison goes to m.where alone")
         return value.number

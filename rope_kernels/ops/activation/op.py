@@ -77,7 +77,7 @@ class ActivationForward(Forward):
                 raise TypeError(f"{name.name} has its parameters already, got {', '.join(parameters)}")
             self._custom = name if isinstance(name, Formula) else name.definition.formula(parameters)
         else:
-            self._name = str(one_of("name", name, ACTIVATIONS))
+            self._name = ACTIVATIONS[one_of("name", name, ACTIVATIONS)].name  # type: ignore[index]
             self._parameters = tuple(ACTIVATIONS[self._name].parameters(parameters).items())
         formula = self._formula()
         self._width = integer("width", width, maximum=MAX_WIDTH)

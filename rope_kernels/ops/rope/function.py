@@ -98,7 +98,7 @@ def _traced(positions: Tensor, query: Tensor, key: Tensor | None, head_size: int
     _rotary_embedding.trace(tensors, (head_size, *options, True))
 
 
-tracing.define_composite(
+tracing.define_writer(
     "rotary_embedding(Tensor positions, Tensor(a!) query, Tensor(b!)? key, int head_size, Tensor cos_sin_cache, "
     "bool is_neox, int rope_dim_offset, bool inverse) -> ()",
     _traced,

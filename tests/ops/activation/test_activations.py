@@ -1,5 +1,6 @@
 """The activations' accuracy, special values and layouts."""
 
+import enum
 import math
 
 import pytest
@@ -14,6 +15,14 @@ from tests.support.memory import assert_same_bits, assert_within_ulps, bits
 from tests.support.parameters import every_dtype, half_dtypes
 
 every_activation = pytest.mark.parametrize(("name", "parameters"), oracle.ACTIVATIONS, ids=str)
+
+
+# As docs/numerics.md has them. The oracle alone judges any other.
+ZERO_AT_MINUS_INFINITY = ["fatrelu_and_mul", "situ_and_mul", "relu_squared"]
+NAN_AT_MINUS_INFINITY = [
+    "silu_and_mul", "mul_and_silu", "gelu_and_mul", "gelu_tanh_and_mul", "silu_and_mul_with_clamp",
+    "swigluoai_and_mul", "swiglustep_and_mul", "gelu_new", "gelu_fast", "gelu_quick",
+]  # fmt: skip
 
 
 def all_patterns(dtype):
@@ -76,8 +85,9 @@ def test_nan_and_infinite_gates(name, parameters, device):
     x = pack(name, gates, torch.ones_like(gates))
     out = run(name, x, **parameters)
     assert_within_ulps(out, oracle.activate(name, x, **parameters))
-    assert out[0].isnan() == (name != "fatrelu_and_mul")
-    assert out[2] == 0 if name in ("fatrelu_and_mul", "situ_and_mul", "relu_squared") else out[2].isnan()
+    if name in ZERO_AT_MINUS_INFINITY + NAN_AT_MINUS_INFINITY:
+        assert out[0].isnan() == (name != "fatrelu_and_mul")
+        assert out[2] == 0 if name in ZERO_AT_MINUS_INFINITY else out[2].isnan()
 
 
 @pytest.mark.parametrize(
@@ -140,6 +150,11 @@ def test_separate_gate_and_up_have_the_bits_of_packed_ones(name, width, dtype, d
             inputs = g.clone(), u.clone()
             op.execute(*inputs, out=inputs[replaced])
             assert_same_bits(inputs[replaced], expected)
+
+
+def test_a_name_may_be_a_string_enum():
+    name = enum.Enum("Name", {"SILU": "silu_and_mul"}, type=str).SILU
+    assert rk.ActivationForward(name, width=4).options["name"] == "silu_and_mul"
 
 
 def test_a_plain_activation_refuses_up(device):

@@ -85,6 +85,13 @@ def test_two_formulas_with_one_name_share_nothing(device):
     assert first[0].cubin != second[0].cubin
 
 
+def test_a_constant_is_not_taken_for_a_value(launches):
+    """u is value number 1, and 1 == 1.0."""
+    for formula in (lambda m, g, u: g + u, lambda m, g, u: g + 1.0):
+        rk.activation(formula)(torch.ones(2, 8))
+    assert launches[0].variant != launches[1].variant
+
+
 def test_it_may_have_a_built_in_name():
     def silu_and_mul(m, g, u):
         return g, u
