@@ -1,0 +1,86 @@
+"""Our ops, for callers that know a geometry only from their tensors. Each raises one of `REFUSALS` or launches."""
+
+from functools import cache
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+import rope_kernels as rk
+from rope_kernels.integrations.engines.seams import REFUSALS
+
+Op = TypeVar("Op", bound=rk.Forward)
+
+
+def prepared(kind: type[Op], like: Tensor, **options: Any) -> Op:
+    """The op with these options, for the dtype and device of `like`. It is kept, as a CUDA graph may capture it."""
+    op = _prepare(kind, like.device, like.dtype, **options)
+    if isinstance(op, str):
+        raise ValueError(op)
+    return cast(Op, op)
+
+
+def count_heads(x: Tensor | None, head_dim: int) -> int:
+    if x is None:
+        return 0
+    return x.shape[-2] if x.dim() == 3 else x.shape[-1] // head_dim
+
+
+def mrope_options(layer: Any) -> dict[str, Any]:
+    """Both engines give an MRoPE layer's attributes these names."""
+    if not getattr(layer, "mrope_section", None):
+        return {}
+    return {"mrope_section": tuple(layer.mrope_section), "mrope_interleaved": bool(layer.mrope_interleaved)}
+
+
+def rotate(
+    positions: Tensor,
+    q: Tensor,
+    k: Tensor | None,
+    q_out: Tensor,
+    k_out: Tensor | None,
+    head_dim: int,
+    table: Tensor,
+    is_neox: bool,
+    **options: Any,
+) -> None:
+    if positions.dim() != 1 and "mrope_section" not in options:  # or each length would pass for a new head count
+        raise ValueError(f"positions must have one axis, got {list(positions.shape)}")
+    op = prepared(rk.RoPEForward, q, **_geometry(q, k, head_dim, table, is_neox), **options)
+    op.execute(q, k, positions=positions, q_out=q_out, k_out=k_out, cos_sin=table)
+
+
+def fused(q: Tensor, k: Tensor, head_dim: int, table: Tensor | None, is_neox: bool, **options: Any) -> Any:
+    """The fused op for these heads. With no table it rotates nothing."""
+    return prepared(rk.FusedRoPEForward, q, **_geometry(q, k, head_dim, table, is_neox), **options)
+
+
+def activate(name: str, x: Tensor, out: Tensor, **options: Any) -> Tensor:
+    prepared(rk.ActivationForward, x, name=name, width=out.shape[-1], **options).execute(x, out=out)
+    return out
+
+
+def rotate_patches(q: Tensor, k: Tensor, q_out: Tensor, k_out: Tensor, freqs_cis: Tensor, **options: Any) -> None:
+    _, heads, head_dim = q.shape
+    op = prepared(rk.VisionRoPEForward, q, num_heads=heads, head_dim=head_dim, **options)
+    op.execute(q, k, q_out=q_out, k_out=k_out, freqs_cis=freqs_cis)
+
+
+def _geometry(q: Tensor, k: Tensor | None, head_dim: int, table: Tensor | None, is_neox: bool) -> dict[str, Any]:
+    return {
+        "num_heads": count_heads(q, head_dim),
+        "num_kv_heads": count_heads(k, head_dim),
+        "head_dim": head_dim,
+        "rotary_dim": 0 if table is None else table.shape[-1],
+        "table_dtype": torch.float32 if table is None else table.dtype,
+        "interleaved": not is_neox,
+    }
+
+
+@cache
+def _prepare(kind: Any, device: torch.device, dtype: torch.dtype, **options: Any) -> object:
+    """The op, or why there is none: a device that cannot run it is not asked again at every call."""
+    try:
+        return kind(dtype=dtype, **options).prepare(device)
+    except (*REFUSALS, RuntimeError) as error:
+        return str(error)
