@@ -1,0 +1,38 @@
+"""The oracle's formulas, on tensors as the engines hold them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from tests.support import oracle
+
+
+def rope(x, positions, table, head_dim, is_neox=True, section=None, alternating=False, **options):
+    """In float64. `positions` are `[T]` or `[3, T]`."""
+    axes = positions.T if positions.dim() == 2 else positions[:, None].expand(-1, 3)
+    angles = oracle.gather(table, axes, oracle.pair_sources(table.shape[1] // 2, section, alternating))
+    heads = x.double().reshape(len(axes), -1, head_dim)
+    return oracle.rotate(heads, *angles, interleaved=not is_neox, **options).view(x.shape)
+
+
+def quantize(heads, scale, dtype):
+    """`[T, H, D]`, with one scale or one for each head."""
+    limit = torch.finfo(dtype).max
+    return (heads.float() / scale.reshape(-1, 1)).clamp(-limit, limit).to(dtype)
+
+
+@dataclass
+class Sequence:
+    """The slots of a sequence's tokens. The last `new` of them are this step's first rows, and any more are padding."""
+
+    slots: torch.Tensor
+    new: int
+
+    def attend(self, q, keys, values, scale):
+        """`q` is `[T, H, D]`, and the others are a whole cache as `[slots, H, D]`."""
+        heads = (x.double().transpose(0, 1) for x in (q[: self.new], keys[self.slots], values[self.slots]))
+        causal = torch.ones(self.new, len(self.slots), dtype=torch.bool).tril(len(self.slots) - self.new)
+        out = torch.zeros(q.shape, dtype=torch.float64)
+        out[: self.new] = scaled_dot_product_attention(*heads, causal, scale=scale, enable_gqa=True).transpose(0, 1)
+        return out

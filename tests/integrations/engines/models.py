@@ -1,0 +1,54 @@
+"""Builds any model's attention layer at one small geometry, from whichever arguments its constructor names."""
+
+import inspect
+
+import torch
+from transformers import PreTrainedConfig, Qwen3Config, Qwen3ForCausalLM
+
+HEADS, KV_HEADS, HEAD_DIM, POSITIONS = 4, 2, 64, 256
+HIDDEN = HEADS * HEAD_DIM
+SETTINGS = {
+    "hidden_size": HIDDEN,
+    "num_heads": HEADS,
+    "num_attention_heads": HEADS,
+    "num_kv_heads": KV_HEADS,
+    "num_key_value_heads": KV_HEADS,
+    "head_dim": HEAD_DIM,
+    "max_position": POSITIONS,
+    "max_position_embeddings": POSITIONS,
+    "rms_norm_eps": 1e-3,
+    "num_hidden_layers": 2,
+}
+
+
+def construct(kind, **settings):
+    """Settings that the constructor does not name reach it in its `config`."""
+    settings = {**SETTINGS, "rope_parameters": {"rope_type": "default", "rope_theta": 1000.0}, **settings}
+    config = PreTrainedConfig()
+    vars(config).update(settings)
+    parameters = inspect.signature(kind.__init__).parameters
+    return kind(**{name: value for name, value in {**settings, "config": config}.items() if name in parameters})
+
+
+def randomize(layer):
+    """Norm weights far from one and from each other, so that a norm that is dropped or mixed up shows."""
+    for weight in layer.parameters():
+        weight.data.normal_(0, weight.shape[-1] ** -0.5) if weight.dim() == 2 else weight.data.uniform_(0.25, 1.25)
+    return layer
+
+
+def assert_close(actual, expected, within=2**-6):
+    """Row by row. The engines round several times where we round once, each time by up to 2**-9."""
+    actual, expected = actual.double().flatten(1), expected.double().flatten(1)
+    assert expected.any()
+    error = torch.linalg.vector_norm(actual - expected, dim=1)
+    assert (error <= within * torch.linalg.vector_norm(expected, dim=1)).all(), f"off by up to {error.max():.3g}"
+
+
+def save_tiny_qwen3(folder):
+    """Three layers, since vLLM compiles the first and the last apart from the rest."""
+    geometry = {key: SETTINGS[key] for key in ("hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim")}
+    torch.manual_seed(0)
+    model = Qwen3ForCausalLM(Qwen3Config(**geometry, num_hidden_layers=3, intermediate_size=128, vocab_size=64))
+    randomize(model).bfloat16().save_pretrained(folder)
+    return folder

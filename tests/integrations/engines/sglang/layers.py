@@ -1,0 +1,57 @@
+"""Attention layers of SGLang, built as a model is, and run over a pool."""
+
+import pkgutil
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+
+from tests.integrations.engines import models
+from tests.integrations.engines.formulas import Sequence
+from tests.integrations.engines.sglang import engine
+
+# isort: split
+from sglang.srt.configs.load_config import LoadConfig
+from sglang.srt.model_loader import loader
+
+# Five tokens, and two rows of padding as SGLang's graph runners leave them.
+SLOTS = torch.tensor([17, 1, 40, engine.SLOTS, 3, 0, 0])
+POSITIONS = torch.tensor([5, 0, 77, 255, 130, 0, 0])
+AXES = torch.stack([POSITIONS, POSITIONS.flip(0), POSITIONS // 3], dim=1).T
+DEFAULTS = {"layer_id": 0, "rope_theta": 1000.0, "rope_scaling": None, "use_qk_norm": True, "attention_bias": False}
+
+
+def construct(kind="qwen3.Qwen3Attention", alter=None, **settings):
+    """A layer that the plugin has not seen. Its weights are the same every time."""
+    if isinstance(kind, str):
+        kind = pkgutil.resolve_name(f"sglang.srt.models.{kind.replace('.', ':')}")
+    layer = models.construct(kind, **DEFAULTS | settings)
+    if alter:
+        alter(layer)
+    torch.manual_seed(0)
+    return models.randomize(layer)
+
+
+def load(model):
+    """Pass a model through the place where SGLang builds one."""
+    with mock.patch.object(loader, "get_model_architecture", return_value=(lambda **_: model, "")):
+        return loader._initialize_model(SimpleNamespace(hf_config=None), LoadConfig())
+
+
+def hidden_states():
+    return torch.randn(len(SLOTS), models.HIDDEN, generator=torch.Generator().manual_seed(1))
+
+
+def run(layer, positions=POSITIONS, slots=SLOTS, mode=engine.ForwardMode.EXTEND, **pool_options):
+    """The layer's output, and the pool's K and V."""
+    pool = engine.make_pool(models.KV_HEADS, layer.attn.head_dim, **pool_options)
+    with engine.step(pool, Sequence(slots[:5], 5), slots, mode) as batch:
+        output = layer(positions=positions, hidden_states=hidden_states(), forward_batch=batch)
+    return output, *pool.get_kv_buffer(0)
+
+
+def assert_same_result(actual, expected, within=2**-6):
+    """Apart from the padding slot, which SGLang's own RoPE kernel writes in some models."""
+    models.assert_close(actual[0], expected[0], within)
+    for ours, theirs in zip(actual[1:], expected[1:], strict=True):
+        models.assert_close(ours[1:], theirs[1:], within)

@@ -1,0 +1,90 @@
+"""Lets SGLang's CUDA code paths run on a CPU. Its GPU libraries and kernels are stood in for, and no more.
+
+Import this before SGLang.
+"""
+
+import sys
+from collections import Counter
+
+import transformers.image_utils  # noqa: F401, so that it has seen that torchvision is missing
+
+from tests.integrations.engines import formulas
+from tests.integrations.engines.libraries import stub
+from tests.support import oracle
+
+# Calls of the kernels below, which stand for SGLang's.
+launches = Counter()
+
+
+def _kernel(module, name, function):
+    def counted(*args, **kwargs):
+        launches[name] += 1
+        return function(*args, **kwargs)
+
+    setattr(module, name, counted)
+
+
+def _rope(q, k, cos_sin_cache, positions, *, is_neox, rope_dim=0):
+    _rope_any_head(positions, q, k, q.shape[-1], cos_sin_cache, is_neox)
+
+
+def _rope_any_head(positions, q, k, head_dim, table, is_neox, *mrope):
+    for x in (q, k):
+        x.copy_(formulas.rope(x, positions, table, head_dim, is_neox, *mrope))
+
+
+def _rope_and_write(q, k, v, k_cache, v_cache, table, positions, slots, **options):
+    _rope(q, k, table, positions, **options)
+    k_cache[slots], v_cache[slots] = k.flatten(1), v.flatten(1)
+
+
+def _mrope(q, k, table, positions, section, head_dim, rotary_dim, alternating, glm, is_neox, axis_map):
+    if not glm:
+        return _rope_any_head(positions, q, k, head_dim, table, is_neox, section, alternating)
+    angles = oracle.gather(table, positions.T, [(axis, pair) for pair, axis in enumerate(axis_map.tolist())])
+    for x in (q, k):
+        x.copy_(oracle.rotate(x.double().view(len(x), -1, head_dim), *angles, interleaved=not is_neox).view(x.shape))
+
+
+def _qk_norm(q, k, q_weight, k_weight, head_dim, eps):
+    for x, weight in ((q, q_weight), (k, k_weight)):
+        x.copy_(oracle.rms_norm(x, eps, weight))
+
+
+def _store_cache(k, v, k_cache, v_cache, slots, **_):
+    rows = slots != 0
+    k_cache[slots[rows]], v_cache[slots[rows]] = k[rows], v[rows]
+
+
+def _activation(name):
+    return lambda x, out: out.copy_(oracle.activate(name, x))
+
+
+def _take_cuda_paths():
+    from sglang.kernels import fused_op
+    from sglang.kernels.ops.attention import rope
+    from sglang.srt.layers import activation, layernorm, qk_norm
+    from sglang.srt.layers.attention import fused_set_kv_buffer
+    from sglang.srt.layers.rotary_embedding import base, mrope
+    from sglang.srt.mem_cache import memory_pool
+
+    fused_op._platform_key = lambda: "cuda"
+    for module in (base, qk_norm, fused_set_kv_buffer, memory_pool):
+        module._is_cuda = True
+    base.apply_rope_with_cos_sin_cache_inplace = rope.apply_rope_with_cos_sin_cache_inplace
+    qk_norm.can_use_fused_inplace_qknorm = memory_pool.can_use_store_cache = lambda *_: True
+    layernorm.RMSNorm.forward_cuda = lambda norm, x: norm.forward_native(x)
+    _kernel(rope, "apply_rope_inplace", _rope)
+    _kernel(rope, "apply_rope_inplace_with_kvcache", _rope_and_write)
+    _kernel(rope, "rotary_embedding", _rope_any_head)
+    _kernel(mrope, "triton_mrope_fused", _mrope)
+    _kernel(qk_norm, "fused_inplace_qknorm", _qk_norm)
+    _kernel(memory_pool, "store_cache", _store_cache)
+    for name in ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"):
+        _kernel(activation, name, _activation(name))
+
+
+# SGLang takes some kernels from vLLM if it finds it.
+sys.modules["vllm"] = None
+stub("torchvision", "torchvision.io", "torchvision.transforms", "torchvision.transforms.functional", "sgl_kernel")
+_take_cuda_paths()

@@ -1,0 +1,36 @@
+"""A process of vLLM: `python -m ... RUNS [PRELUDE]`. Its last line is a report on each of the named runs."""
+
+import json
+import logging
+import sys
+
+from tests.integrations.engines.counting import count_launches
+from tests.integrations.engines.vllm import engine, stand_ins
+
+# isort: split
+from vllm.compilation.counter import compilation_counter
+
+_log = []
+
+
+def report(model, prompt, count, **arguments):
+    stand_ins.launches.clear()
+    before = compilation_counter.clone()
+    with engine.configured(model, **arguments) as config, count_launches() as ours:
+        tokens = engine.generate(config, prompt, count)
+    return {
+        "tokens": tokens,
+        "ours": ours,
+        "theirs": stand_ins.launches.copy(),
+        "pieces": compilation_counter.num_piecewise_graphs_seen - before.num_piecewise_graphs_seen,
+        "compiled": compilation_counter.num_aot_compiles - before.num_aot_compiles,
+        "loaded": compilation_counter.num_aot_artifacts_loaded - before.num_aot_artifacts_loaded,
+        "log": [record.getMessage() for record in _log],
+    }
+
+
+if __name__ == "__main__":
+    for name in ("rope_kernels", "vllm.rope_kernels"):
+        logging.getLogger(name).addFilter(_log.append)  # vLLM removes handlers when it configures its logging
+    exec("".join(sys.argv[2:]))
+    print("\n" + json.dumps({name: report(**run) for name, run in json.loads(sys.argv[1]).items()}))

@@ -1,0 +1,152 @@
+"""Lets vLLM's CUDA code paths run on a CPU. Its GPU libraries and attention kernels are stood in for, and no more.
+
+Import this before vLLM.
+"""
+
+import importlib.util
+import mmap
+import os
+import re
+from collections import Counter
+from pathlib import Path
+
+import torch
+
+from tests.integrations.engines import formulas
+from tests.integrations.engines.libraries import stub
+from tests.support import oracle
+
+# These kernels of vLLM round the activated gate before they multiply.
+ROUNDED = ("silu_and_mul", "mul_and_silu", "gelu_and_mul", "gelu_tanh_and_mul", "silu_and_mul_with_clamp")
+# Calls of the kernels below, which stand for vLLM's.
+launches = Counter()
+_libraries = {name: torch.library.Library(name, "FRAGMENT") for name in ("_C", "_C_cache_ops")}
+
+
+def _define_ops():
+    """From the schemas in vLLM's own library, which cannot load without a driver."""
+    folder = Path(importlib.util.find_spec("vllm").origin).parent
+    with (folder / "_C_stable_libtorch.abi3.so").open("rb") as file:
+        text = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        schemas = set(re.findall(rb"\0([a-z][\w.]+\( *Tensor[ -~]*\) *-> *[ -~]+)(?=\0)", text))
+    for schema in map(bytes.decode, schemas):
+        _libraries["_C_cache_ops" if schema.startswith("reshape_and_cache") else "_C"].define(schema)
+    for name in ("cutlass_scaled_mm_supports_fp8", "cutlass_scaled_mm_supports_block_fp8"):
+        _libraries["_C"].define(f"{name}(int capability) -> bool")
+        _libraries["_C"].impl(name, lambda capability: False, "CompositeExplicitAutograd")
+
+
+def _kernel(name, function, library="_C"):
+    def counted(*args):
+        launches[name] += 1
+        function(*args)
+
+    _libraries[library].impl(name, counted, "CPU")
+
+
+def _rotary_embedding(positions, q, k, head_dim, table, is_neox, offset=0, inverse=False):
+    for x in (q, k):
+        if x is not None:
+            x.copy_(formulas.rope(x, positions.flatten(), table, head_dim, is_neox, offset=offset, inverse=inverse))
+
+
+def _rotary_embedding_out(positions, q, k, q_out, k_out, *geometry):
+    _rotary_embedding(positions, q_out.copy_(q), None if k is None else k_out.copy_(k), *geometry)
+
+
+def _fused_add_rms_norm(x, residual, weight, eps):
+    x.copy_(oracle.rms_norm(residual.add_(x), eps, weight))
+
+
+def _fp8(cache_dtype):
+    return torch.float8_e5m2 if "e5m2" in cache_dtype else torch.float8_e4m3fn
+
+
+def _write_cache(k, v, k_cache, v_cache, slots, cache_dtype, k_scale, v_scale):
+    rows = (slots >= 0).nonzero()[:, 0]
+    for x, cache, scale in ((k, k_cache, k_scale), (v, v_cache, v_scale)):
+        if cache_dtype.startswith("fp8"):
+            x = formulas.quantize(x, scale, _fp8(cache_dtype))
+        cache[slots[rows] // cache.shape[1], slots[rows] % cache.shape[1]] = x.view(cache.dtype)[rows]
+
+
+def _quantize(out, x, scale, group_shape=None):
+    out.copy_(formulas.quantize(x.reshape(len(x), scale.numel(), -1), scale, out.dtype).view(out.shape))
+
+
+def _define_kernels():
+    _kernel("rotary_embedding", _rotary_embedding)
+    _kernel("rotary_embedding_out", _rotary_embedding_out)
+    _kernel("rms_norm", lambda out, x, weight, eps: out.copy_(oracle.rms_norm(x, eps, weight)))
+    _kernel("fused_add_rms_norm", _fused_add_rms_norm)
+    _kernel("static_scaled_fp8_quant", _quantize)
+    _kernel("reshape_and_cache_flash", _write_cache, "_C_cache_ops")
+    _kernel("fused_qk_norm_rope", lambda *_: None)
+    for name in {*oracle.GATED, *oracle.PLAIN} - {"swiglustep_and_mul"}:
+        _kernel(name, _activation(name))
+
+
+def _activation(name):
+    def kernel(out, x, *values):
+        names = [argument.name for argument in getattr(torch.ops._C, name).default._schema.arguments[2:]]
+        parameters = dict(zip(names, values, strict=False))
+        if name in ROUNDED:
+            gate, multiplier = oracle.GATED[name](*x.double().chunk(2, dim=-1), **parameters)
+            out.copy_(gate.to(x.dtype) * multiplier)
+        else:
+            out.copy_(oracle.activate(name, x, **parameters))
+
+    return kernel
+
+
+def _attend(impl, layer, q, k, v, cache, sequence, output, **_):
+    """Causal attention over the paged cache, for a batch whose metadata is one `formulas.Sequence`."""
+    assert len({x.untyped_storage().data_ptr() for x in (q, output)}) == 2, "a real kernel writes as it reads"
+    if sequence is None:
+        return output.zero_()
+    keys, values = cache.transpose(1, 2).flatten(0, 1).chunk(2, dim=-1)
+    if cache.dtype == torch.uint8:
+        dtype = _fp8(layer.kv_cache_dtype)
+        keys = keys.view(dtype).float() * layer._k_scale.reshape(-1, 1)
+        values = values.view(dtype).float() * layer._v_scale.reshape(-1, 1)
+    if q.dtype == torch.float8_e4m3fn:
+        q = q.float().view(len(q), layer._q_scale.numel(), -1).mul(layer._q_scale.reshape(-1, 1)).view(q.shape)
+    return output.copy_(sequence.attend(q, keys, values, impl.scale))
+
+
+def _replace_attention():
+    from vllm.v1.attention.backends import flash_attn, flashinfer, triton_attn
+
+    for impl in (flash_attn.FlashAttentionImpl, flashinfer.FlashInferImpl, triton_attn.TritonAttentionImpl):
+        impl.forward = _attend
+    flashinfer.get_device_sm_count = flashinfer.get_trtllm_gen_multi_ctas_kv_counter_bytes = lambda *_, **__: 132
+    flashinfer._get_multi_ctas_kv_counter_buffer = lambda *_: None
+    triton_attn.triton_reshape_and_cache_flash = torch.ops._C_cache_ops.reshape_and_cache_flash
+
+
+def _pretend_to_be_an_h100():
+    import vllm.platforms
+    from vllm.platforms.cuda import NonNvmlCudaPlatform
+    from vllm.platforms.interface import DeviceCapability
+
+    class Platform(NonNvmlCudaPlatform):
+        device_type, dispatch_key, dist_backend = "cpu", "CPU", "gloo"
+        get_device_capability = classmethod(lambda cls, device_id=0: DeviceCapability(9, 0))
+        get_device_name = classmethod(lambda cls, device_id=0: "H100")
+        get_device_total_memory = classmethod(lambda cls, device_id=0: 80 << 30)
+        is_pin_memory_available = classmethod(lambda cls: False)
+        num_compute_units = classmethod(lambda cls, device_id=0: 132)
+
+    vllm.platforms._current_platform = Platform()
+    torch.accelerator.empty_cache = torch.accelerator.max_memory_allocated = lambda: 0
+
+
+# Or vLLM would report its use, and look for FlashInfer's kernels online.
+os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HAS_FLASHINFER_CUBIN="1")
+_define_ops()
+_define_kernels()
+stub("vllm._C_stable_libtorch", "vllm._moe_C_stable_libtorch")
+stub("vllm.vllm_flash_attn._vllm_fa2_C", "vllm.vllm_flash_attn._vllm_fa3_C")
+_pretend_to_be_an_h100()
+stub("flashinfer", "flashinfer.decode", "flashinfer.prefill", "flashinfer.utils", "flashinfer.rope")
+_replace_attention()
