@@ -27,6 +27,7 @@ HOST_CALLS = [
     ("`RoPEForward.execute`", "rope", OURS, "vLLM"),
     ("`rk.rotary_embedding`", "rope", "rk.rotary_embedding", "vLLM"),
     ("`FusedRoPEForward.execute`", "fused", OURS, "vLLM"),
+    ("`FusedRoPEForward.execute`", "fused", OURS, "vLLM chain"),
     ("`ActivationForward.execute`", "activation", OURS, "vLLM"),
     ("`rk.silu_and_mul` with `out`", "activation", "rk.silu_and_mul", "vLLM"),
     ("`rk.silu_and_mul`, allocating", "activation", "rk.silu_and_mul, allocating", "vLLM, allocating"),

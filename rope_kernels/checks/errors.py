@@ -6,8 +6,8 @@ from math import gcd
 class NotServedError(Exception):
     """The kernels do not serve this dtype, layout, alignment or device. Nothing was written.
 
-    It is always also a `TypeError`, `ValueError` or `RuntimeError`. The one-call functions use plain PyTorch on this
-    error and on no other, and an engine can use its own code.
+    Each one raised is also a `TypeError`, `ValueError` or `RuntimeError`. The one-call functions use plain PyTorch on
+    this error and on no other, and an engine can use its own code.
 
     Examples:
         >>> op = rk.ActivationForward("gelu_new", width=8).prepare("cpu")

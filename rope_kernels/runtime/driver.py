@@ -26,12 +26,12 @@ def attributes(pdl: bool, parameter_bytes: int) -> bytes:
 
 
 class Staging(threading.local):
-    """Where a thread writes a launch. `parts` is that buffer, and the `extra` argument that points into it."""
+    """Where a thread writes a launch. `parts` is that buffer, and the driver's two arguments that point to it."""
 
     def __init__(self) -> None:
         buffer = (ctypes.c_uint64 * ((HEADER_BYTES + MAX_PARAMETER_BYTES) // 8))()
         parameters = ctypes.addressof(buffer) + HEADER_BYTES
-        self.parts = buffer, (c_void_p * 5)(1, parameters, 2, parameters - 8, 0)
+        self.parts = buffer, byref(buffer), byref((c_void_p * 5)(1, parameters, 2, parameters - 8, 0))
 
 
 staging = Staging()
@@ -80,7 +80,7 @@ def context(index: int) -> c_void_p:
     return handle
 
 
-def load(cubin: bytes, name: str, index: int) -> c_void_p:
+def load(cubin: bytes, name: str, index: int) -> object:
     """The kernel on that device, with its code loaded, so that its first launch is like any other."""
     cuda, function = library(), c_void_p()
     advice = "Check that it is as new as nvidia-cutlass-dsl's CUDA, or prepare with backend='torch'."
@@ -99,4 +99,4 @@ def load(cubin: bytes, name: str, index: int) -> c_void_p:
             check(cuda.cuKernelGetFunction(byref(function), _kernels[cubin]), "load a kernel", advice)
         finally:
             cuda.cuCtxPopCurrent_v2(byref(c_void_p()))
-    return function
+    return c_void_p.from_param(function.value)  # converted once, and not at each launch

@@ -45,8 +45,8 @@ class Launcher:
         blocks = (tokens * per_token - 1) // threads + 1
         if blocks > MAX_BLOCKS:
             raise ValueError(f"{tokens} tokens need {blocks} blocks, and a launch has at most {MAX_BLOCKS}: split them")
-        config, extra = staging.parts
-        pack(config, 0, blocks, block, handle, attributes, tokens, prefetching, *words)
+        buffer, config, extra = staging.parts
+        pack(buffer, 0, blocks, block, handle, attributes, tokens, prefetching, *words)
         if devices.current_device() == index:
             status = self._launch_kernel(config, kernel, None, extra)
             if status:
@@ -58,7 +58,7 @@ class Launcher:
     def _recover(self, status: int, kernel: object) -> None:
         if status == driver.INVALID_CONTEXT:  # a thread gets its context from its first call to CUDA's runtime
             driver.library().cuCtxSetCurrent(driver.context(self._index))
-            config, extra = staging.parts
+            _, config, extra = staging.parts
             status = self._launch_kernel(config, kernel, None, extra)
         driver.check(status, "launch a kernel")
 

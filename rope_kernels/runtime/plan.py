@@ -77,6 +77,7 @@ class _Reader:
         self._earlier, self._transcript = earlier, Transcript()
         self._variables: dict[str, str] = {}
         self._untracked: set[str] = set()
+        self._counts: dict[int, Index] = {}
 
     def views(self, tensors: Tensors) -> dict[str, View]:
         transcript, firsts, distinct = self._transcript, {}, {}
@@ -100,7 +101,10 @@ class _Reader:
     def plan(self, launch: Launch | None, options: Sequence[object] | None) -> Plan:
         transcript, spell = self._transcript, self._transcript.spell
         for place, option in enumerate(options or ()):  # they are equal already, but so are 1 and True
-            transcript.require(f"type(extra[{place}]) is {spell(type(option))}")
+            if isinstance(option, bool):
+                transcript.require(f"extra[{place}] is {option}")
+            elif not isinstance(option, str | None):
+                transcript.require(f"type(extra[{place}]) is {spell(type(option))}")
         if launch:
             stream, written = "extra" if options is None else "None", {self._variables[name] for name in launch.written}
             transcript.lines.append(f"{spell(launch.run)}({stream}, {spell(launch.tokens)}, {spell(launch.words)})")
@@ -130,6 +134,15 @@ class _Reader:
         if any(tensor.requires_grad for tensor in tensors.values()):
             self._transcript.require(f"not {self._transcript.spell(torch.is_grad_enabled)}()")
 
+    def _count(self, elements: str, row: int, value: int) -> Index:
+        """The size of a tensor's one changing axis. Tensors that agree on it, as on the tokens, share its symbol."""
+        if value in self._counts:
+            self._transcript.require(f"{elements} == {self._transcript.spell(self._counts[value] * row)}")
+        else:
+            name = self._transcript.assign(f"{elements} // {row}" if row > 1 else elements)
+            self._counts[value] = self._transcript.symbol(name, value)
+        return self._counts[value]
+
     def _view(self, name: str, tensor: torch.Tensor) -> View:
         transcript, variable, rank = self._transcript, self._variables[name], tensor.dim()
         layout = self.layouts[name, rank]
@@ -145,7 +158,7 @@ class _Reader:
         sizes = layout[:rank]
         row = prod(size for size in sizes if size is not None)
         if sizes.count(None) == 1 and row:  # cheaper than its shape
-            count = read(f"{variable}.numel()" + f" // {row}" * (row > 1), tensor.numel() // row)
+            count = self._count(f"{variable}.numel()", row, tensor.numel() // row)
             shape = tuple(count if size is None else size for size in sizes)
         else:
             shape = read_all(f"{variable}.shape", sizes, tensor.shape)

@@ -17,6 +17,7 @@ def record_launches(monkeypatch):
     launches = []
 
     def launch(config, variant, parameters, extra):
+        config, extra = config._obj, extra._obj
         assert parameters is None
         assert (extra[0], extra[2], extra[4]) == (1, 2, None)
         blocks, *_, threads, _, _, _, stream, _, attributes, _ = struct.unpack_from("7IPPIN", config)  # CUlaunchConfig
