@@ -103,4 +103,5 @@ def host_verdicts(host: dict[str, Any]) -> Iterator[Verdict]:
         "`prepare` from the cache: under 50 ms", f"{1e3 * cached['prepare']:.0f} ms", cached["prepare"] < 0.05
     )
     share = cached["first_result"] / cold["first_result"]
-    yield Verdict("A second process's first result: half a cold one's time", f"{share:.0%}", share <= 0.5)
+    measured = f"{share:.0%}; starting torch and CUDA alone takes {cached['torch'] / cold['first_result']:.0%}"
+    yield Verdict("A second process's first result: half a cold one's time", measured, share <= 0.5)
