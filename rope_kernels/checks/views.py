@@ -1,8 +1,8 @@
 """All that the checks read from a tensor, and the checks that hold for any tensor."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -35,11 +35,6 @@ class View(NamedTuple):
     address: Index
     end: Index | None
     lazy: str
-
-    @classmethod
-    def of(cls, name: str, tensor: object) -> "View":
-        dense = require_tensor(name, tensor)
-        return cls.placed(name, dense, tuple(dense.shape), dense.stride(), *memory_of(name, dense))
 
     @classmethod
     def placed(
@@ -103,6 +98,12 @@ class View(NamedTuple):
     @property
     def layout(self) -> str:
         return f"shape {show(self.shape)} with strides {tuple(step // self.dtype.itemsize for step in self.strides)}"
+
+
+def views_of(tensors: Mapping[str, Any]) -> dict[str, View]:
+    """Of those that are given, with plain integers."""
+    given = {name: require_tensor(name, tensor) for name, tensor in tensors.items() if tensor is not None}
+    return {name: View.placed(name, x, tuple(x.shape), x.stride(), *memory_of(name, x)) for name, x in given.items()}
 
 
 def require_tensor(name: str, tensor: object) -> torch.Tensor:

@@ -12,7 +12,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from rope_kernels.checks.errors import AlignmentError, DeviceError, DTypeError, NotServedError
 from rope_kernels.checks.overlap import require_separate
-from rope_kernels.checks.views import View, require_tensor
+from rope_kernels.checks.views import View, require_tensor, views_of
 from rope_kernels.dtypes import FLOAT_DTYPES
 from rope_kernels.runtime import tracing
 from rope_kernels.runtime.description import resolve
@@ -79,7 +79,7 @@ class Function:
 
     def _check_and_run(self, options: Sequence[Any], tensors: Tensors, key: Hashable, plans: Plans) -> None:
         for name, tensor in tensors.items():
-            if tensor is None and name not in self.optional:
+            if tensor is not None or name not in self.optional:
                 require_tensor(name, tensor)
         bound: list[tuple[Binding, Forward]] = []
 
@@ -93,9 +93,11 @@ class Function:
             return _launch(binding, views, device)
 
         try:
-            plans.add(tensors, check, options=options)
-            if key is not None:
+            if key is not None and tensors[self.first].device.type in KERNEL_DEVICES:
+                plans.add(tensors, check, options=options)
                 _plans[key] = plans
+            elif launch := check(views_of(tensors)):  # no plan can come of it, so it needs no symbols
+                launch.now(tensors)
         except NotServedError as reason:
             _run_in_torch(*bound[0], tensors, str(reason))
 

@@ -17,7 +17,7 @@ from rope_kernels.checks.errors import LayoutError
 from rope_kernels.checks.options import flag, integer, one_of
 from rope_kernels.checks.overlap import require_separate
 from rope_kernels.checks.tensors import Form
-from rope_kernels.checks.views import View
+from rope_kernels.checks.views import View, views_of
 from rope_kernels.dtypes import FLOAT_DTYPES
 from rope_kernels.runtime import compiler, devices, tracing
 from rope_kernels.runtime.compiler import Architecture, Artifact, Variant
@@ -169,8 +169,8 @@ class Forward(ABC):
         return (False,)
 
     def _mode(self, given: Mapping[str, View]) -> Any:
-        """Which of them a call is. Its tensors have not been checked yet."""
-        return False
+        """Which of them a call is, if there are several. Its tensors have not been checked yet."""
+        raise NotImplementedError
 
     def _build_table(self, device: torch.device) -> torch.Tensor | None:
         return None
@@ -189,8 +189,8 @@ class Forward(ABC):
 
     def _check(self, views: Mapping[str, View], device: torch.device) -> tuple[Any, CheckedCall]:
         """The call's mode, and the call checked for all but overlap."""
-        mode = self._mode(views)
-        return mode, self._declarations.get(mode, self._declaration).check(views, device, self._alignment)
+        mode = self._mode(views) if len(self._declarations) > 1 else next(iter(self._declarations))
+        return mode, self._declarations[mode].check(views, device, self._alignment)
 
     def _variants(self, arch: Architecture) -> dict[Any, dict[Tiling, Variant]]:
         variants, pdl = {}, self._pdl and arch.has_pdl
@@ -247,7 +247,7 @@ class Forward(ABC):
 
         if self._launchers:
             self._plans.add(tensors, lambda views: self._launch(*check(views)), stream=stream)
-        elif check({name: View.of(name, x) for name, x in tensors.items() if x is not None})[1].tokens:
+        elif check(views_of(tensors))[1].tokens:
             with devices.on_stream(handle, device):
                 self._run_in_torch(tensors)
 

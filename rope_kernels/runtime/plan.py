@@ -38,6 +38,10 @@ class Launch(NamedTuple):
     words: tuple[Index, ...]
     written: Sequence[str]
 
+    def now(self, tensors: Tensors, stream: Stream = None) -> None:
+        self.run(stream, concrete(self.tokens), concrete(self.words))
+        mark_written([tensors[name] for name in self.written])
+
 
 class Plans:
     """The plans of one op, or of one geometry of a function. A caller tries each of `known`, and then `add`."""
@@ -65,8 +69,7 @@ class Plans:
             self._layouts = self._layouts | reader.layouts
             self.known = (plan, *(() if outdated else self.known[: MAX_PLANS - 1]))
         if launch:
-            launch.run(stream, concrete(launch.tokens), concrete(launch.words))
-            mark_written([tensors[name] for name in launch.written])
+            launch.now(tensors, stream)
 
 
 class _Reader:

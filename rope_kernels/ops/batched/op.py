@@ -58,9 +58,6 @@ class BatchedRoPEForward(RotaryForward):
         """It is never in place."""
         return (False,)
 
-    def _mode(self, given: Mapping[str, Any]) -> bool:
-        return False
-
     def _spec(self, access: int, mode: bool) -> BatchedSpec:
         return BatchedSpec(**vars(super()._spec(access, False)))
 

@@ -260,9 +260,6 @@ class FusedRoPEForward(TextRotaryForward):
         """One kernel serves in place and not, and skips what is unchanged."""
         return (False,)
 
-    def _mode(self, given: Mapping[str, Any]) -> bool:
-        return False
-
     def _spec(self, access: int, mode: bool) -> FusedSpec:
         cached, quantizes = self._cache_dtype is not None, {self._cache_dtype, self._q_dtype} & {*FP8_DTYPES}
         return FusedSpec(
