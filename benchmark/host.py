@@ -11,7 +11,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
@@ -20,10 +19,11 @@ import torch
 
 from benchmark import results, timing
 from benchmark.suites import SUITES
+from benchmark.targets import LLAMA, QWEN
 from benchmark.timing import Timer, Work
 from benchmark.workload import OURS, Buffers, Provider, Workload
 
-WORKLOADS = {"rope": "Llama-3.1-8B 32/8x128", "fused": "Qwen3-8B 32/8x128", "activation": "silu_and_mul 2048"}
+WORKLOADS = {"rope": LLAMA, "fused": QWEN, "activation": "silu_and_mul 2048"}
 CALLS, BLOCKS, ROWS = 100, 11, 4096
 # The first row and the token count of a state's nth call.
 STATES: dict[str, Callable[[int], tuple[int, int]]] = {
@@ -133,7 +133,7 @@ def main() -> None:
     options, start = parser.parse_args(), time.monotonic()
     if not torch.cuda.is_available():
         parser.error("the benchmark needs a CUDA device")
-    chosen = {suite: next(filter(partial(_is_named, label), SUITES[suite])) for suite, label in WORKLOADS.items()}
+    chosen = {suite: each for suite, label in WORKLOADS.items() for each in SUITES[suite] if each.label == label}
     gc.disable()  # a collection would land in a call's time
     with torch.inference_mode():
         measured: dict[str, Any] = {"calls": {suite: eager_calls(workload) for suite, workload in chosen.items()}}
@@ -143,10 +143,6 @@ def main() -> None:
     print(text)
     if options.output:
         options.output.write_text(text + "\n", encoding="utf-8")
-
-
-def _is_named(label: str, workload: Workload) -> bool:
-    return workload.label == label
 
 
 if __name__ == "__main__":

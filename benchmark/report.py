@@ -100,15 +100,15 @@ def between_gemms(cases: Sequence[Case]) -> str:
     return table(["Suite", "Case", "Tokens", "Ours", "With `pdl=False`", "Best peer", "Difference"], rows)
 
 
-def wall_times(cases: Sequence[Case], measure: str) -> str:
+def replays(cases: Sequence[Case]) -> str:
     rows = []
     for suite, title in TITLES.items():
         smallest = [
             next(group)
             for _, group in groupby((case for case in cases if case.suite == suite), lambda case: case.label)
         ]
-        names = dict.fromkeys(name for case in smallest for name in case.times(measure))
-        medians = {name: results.median_time(smallest, measure, name) for name in names}
+        names = dict.fromkeys(name for case in smallest for name in case.replay)
+        medians = {name: results.median_time(smallest, "replay", name) for name in names}
         ours = medians.pop(OURS)
         rows.append([title, f"{ours:.1f}", ", ".join(f"{name} {time:.1f}" for name, time in medians.items())])
     return table(["Suite", "Ours", "Peers"], rows)
@@ -197,7 +197,7 @@ def page(runs: dict[str, dict[str, Any]], cases: Sequence[Case], host: dict[str,
         decode=decode_steps(decode),
         decode_device=decode["run"]["device"],
         decode_versions=" and ".join(f"{name} {version}" for name, version in decode["run"]["versions"].items()),
-        replay=wall_times(cases, "replay"),
+        replay=replays(cases),
         scaling=scaling(cases),
         every_case=every_case(cases),
         left_out=table(["Suite", "Case", "Peer", "Why"], left_out),

@@ -8,8 +8,8 @@ import torch
 from tests.support import oracle
 from tests.support.calls import IN_PLACE, OWN_TABLE, Layout
 from tests.support.geometries import ENGINE_FORMS, fused
-from tests.support.memory import assert_same_bits, bits
-from tests.support.parameters import half_dtypes, over
+from tests.support.memory import assert_same_bits
+from tests.support.parameters import over
 
 BF16, FP8, E5M2 = torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -28,16 +28,6 @@ def test_a_uint8_cache_as_vllm_lays_it_out(cache_dtype, device):
     call.arguments["k_cache"], call.arguments["v_cache"] = call.outputs[2:]
     call.check()
     assert call.arguments["v_cache"].any()
-
-
-@half_dtypes
-def test_e5m2_rounds_and_saturates_every_value(dtype, device):
-    call = fused(1, 1, 128, dtype=dtype, cache_dtype=E5M2).call(512, device)
-    bits(call.arguments["v"]).copy_(torch.arange(-(2**15), 2**15).view(512, 1, 128))
-    call.arguments["slots"].copy_(torch.arange(512))
-    for scale in (1.0, 0.3, 7.0):
-        call.arguments["v_scale"].fill_(scale)
-        call.check()
 
 
 @pytest.mark.parametrize("count", [1, 2, 8])

@@ -86,8 +86,9 @@ def test_slots_outside_the_cache_write_nothing(device):
 
 
 @half_dtypes
-def test_fp8_rounds_and_saturates_every_value(dtype, device):
-    call = fused(1, 1, 128, dtype=dtype, cache_dtype=FP8).call(512, device)
+@pytest.mark.parametrize("cache_dtype", [FP8, torch.float8_e5m2])
+def test_fp8_rounds_and_saturates_every_value(cache_dtype, dtype, device):
+    call = fused(1, 1, 128, dtype=dtype, cache_dtype=cache_dtype).call(512, device)
     bits(call.arguments["v"]).copy_(torch.arange(-(2**15), 2**15).view(512, 1, 128))
     call.arguments["slots"].copy_(torch.arange(512))
     for scale in (1.0, 0.3, 7.0):
