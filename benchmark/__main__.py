@@ -33,7 +33,7 @@ def select(options: argparse.Namespace) -> list[Workload]:
             tokens = tuple(count for count in workload.tokens if not options.tokens or count in options.tokens)
             if options.quick:
                 tokens = tuple(count for count in tokens if count in (tokens[0], 4096))
-            representative = workload.between_gemms or options.filter or not options.quick
+            representative = workload.between_gemms or workload.quick or options.filter or not options.quick
             if tokens and representative and options.filter.lower() in workload.label.lower():
                 selected.append(replace(workload, tokens=tokens))
     return selected

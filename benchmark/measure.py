@@ -67,7 +67,8 @@ def valid_providers(
         if hasattr(buffers, "out"):
             buffers.out.fill_(torch.nan)
         try:
-            _require_close(provider(buffers)(), expected)
+            if not workload.agrees(provider(buffers)(), expected, buffers):
+                raise WrongResultError
             valid[name] = provider
         except Exception as error:
             if name == OURS:
@@ -158,14 +159,6 @@ def _limits(size: int, launches: int) -> dict[str, Sequence[Work]]:
     for calls in limits.values():
         calls[0]()
     return limits
-
-
-def _require_close(outputs: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> None:
-    """Wide enough for the peers that round their intermediate values, and far too narrow for a wrong result."""
-    for output, wanted in zip(outputs, expected, strict=True):
-        relative = 2**-3 if wanted.element_size() == 1 else 2**-6
-        if not torch.allclose(output.float().reshape(wanted.shape), wanted.float(), rtol=relative, atol=2**-4):
-            raise WrongResultError
 
 
 @cache

@@ -15,6 +15,7 @@ PLOTTED = {
     "tail": "index query TP1 32x128, base",
     "activation": "silu_and_mul 14336",
     "fused": "Qwen3-8B 32/8x128",
+    "quantized": "SiLU to FP8/128, columns, 2048",
 }
 STYLES: dict[str, dict[str, Any]] = {
     OURS: {"color": "crimson", "linewidth": 2.2, "marker": "o", "markersize": 4, "zorder": 3},

@@ -31,13 +31,15 @@ Provider = Callable[[Buffers], Call]
 class Workload(ABC):
     """A provider binds one set of buffers, outside the timing, and its call returns the tensors that it wrote.
 
-    `buffers.x` is the packed `[tokens, width]` input, as a GEMM would leave it.
+    `buffers.x` is the packed `[tokens, width]` input, as a GEMM would leave it. `--quick` runs the workloads that are
+    `quick` or are timed `between_gemms`.
     """
 
     suite: ClassVar[str]
     label: str
     tokens: tuple[int, ...]
     between_gemms: bool = False
+    quick: bool = False
     pdl: bool = True
 
     @abstractmethod
@@ -63,6 +65,18 @@ class Workload(ABC):
     def formula_inputs(self, buffers: Buffers) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         """The formula's further inputs: those with a leading token axis, then the others."""
         return (), ()
+
+    def agrees(self, outputs: Sequence[Tensor], expected: Sequence[Tensor], buffers: Buffers) -> bool:
+        """Wide enough for the peers that round their intermediate values, and far too narrow for a wrong result."""
+        return all(
+            torch.allclose(
+                output.float().reshape(wanted.shape),
+                wanted.float(),
+                rtol=2**-3 if wanted.element_size() == 1 else 2**-6,
+                atol=2**-4,
+            )
+            for output, wanted in zip(outputs, expected, strict=True)
+        )
 
     def host_calls(self) -> dict[str, Provider]:
         """Further ways to do the job, which differ only on the host."""

@@ -23,8 +23,10 @@ from rope_kernels.ops.batched.function import apply_rotary_pos_emb
 from rope_kernels.ops.fused import FusedRoPEForward
 from rope_kernels.ops.rope import RoPEForward
 from rope_kernels.ops.rope.function import rotary_embedding
-from rope_kernels.ops.tail import TailRoPEForward, tail_rope
+from rope_kernels.ops.tail import TailRoPEForward
+from rope_kernels.ops.tail.function import tail_rope
 from rope_kernels.ops.vision import VisionRoPEForward, vision_rope
+from rope_kernels.quantization.formats import FP8, MXFP4, NVFP4, Format, StaticFP8
 from rope_kernels.runtime.compiler import Artifact
 from rope_kernels.runtime.forward import Forward
 from rope_kernels.tables.frequencies import Frequencies
@@ -34,10 +36,14 @@ from rope_kernels.tables.scalings import DynamicNTK, Linear, Llama3, LongRoPE, P
 __version__ = "0.2.0"
 
 __all__ = [
+    "FP8",
+    "MXFP4",
+    "NVFP4",
     "ActivationForward",
     "Artifact",
     "ConfigWarning",
     "DynamicNTK",
+    "Format",
     "Forward",
     "Frequencies",
     "FusedRoPEForward",
@@ -47,6 +53,7 @@ __all__ = [
     "NotServedError",
     "Proportional",
     "RoPEForward",
+    "StaticFP8",
     "TailRoPEForward",
     "VisionRoPEForward",
     "YaRN",

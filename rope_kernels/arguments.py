@@ -69,3 +69,33 @@ class Scales(NamedTuple):
     address: Index
     stride: Index
     group: Index
+
+
+class GroupScales(NamedTuple):
+    """`stride` is between rows, or between columns in a column-major layout."""
+
+    address: Index
+    stride: Index
+
+
+class Experts(NamedTuple):
+    """Rows, or their scales, for each expert."""
+
+    address: Index
+    stride: Index
+    expert_stride: Index
+
+
+class ExpertScale(NamedTuple):
+    address: Index
+    expert_stride: Index
+
+
+class Counts(NamedTuple):
+    """How many of its `rows` each expert uses."""
+
+    address: Index
+    stride: Index
+    itemsize: Index
+    experts: Index
+    rows: Index

@@ -7,9 +7,13 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import Enum
 from math import gcd
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 FmaOrder = Literal["cos", "sin", "complex"]
+Layout = Literal["rows", "columns", "packed", "tiled"]
+
+# The rows of a tile of scales, in the tiled layout.
+TILE_ROWS = 128
 
 # Index arithmetic is written once for Python integers, their symbols, torch tensors and the DSL's integers.
 Index = Any
@@ -39,6 +43,8 @@ class Tiling:
         capacity: The most threads for each SM that it serves, or None for the tiling of the largest launches.
         guess: Read the positions before the previous kernel ends, and confirm them after.
         late_release: Release the next kernel once the positions have been asked for, and not straight after the wait.
+        threads: The size of a block, where the kernel depends on it. Otherwise the schedule chooses.
+        resident: The most threads for each SM that a launch has, where each loops over the work.
     """
 
     vector: int
@@ -46,6 +52,8 @@ class Tiling:
     capacity: int | None = None
     guess: bool = False
     late_release: bool = False
+    threads: int | None = None
+    resident: int | None = None
 
 
 class Tiles(Protocol):
@@ -84,6 +92,10 @@ class Spec(ABC):
 
     def needs_fp8(self) -> bool:
         return False
+
+    def code_access(self, quantizer: "Quantizer") -> int:
+        """The widest store of codes, in bytes. It holds as many values as a load, so `alignment` means one thing."""
+        return max(1, int(quantizer.code_bytes(self.access // self.dtype.itemsize)))
 
 
 @dataclass(frozen=True)
@@ -163,3 +175,48 @@ class Norm:
     weighted: bool
     eps: float
     weight_offset: float
+
+
+class Quantizer(NamedTuple):
+    """A format, as the kernels and the checks read it.
+
+    Attributes:
+        group: The values that share a scale, or None for a whole row.
+        floor: The least that a group's largest magnitude counts as.
+    """
+
+    kind: Literal["static", "fp8", "mxfp4", "nvfp4"]
+    group: int | None = None
+    power_of_two: bool = False
+    floor: float = 0.0
+    layout: Layout = "rows"
+
+    @property
+    def is_fp4(self) -> bool:
+        return self.kind in ("mxfp4", "nvfp4")
+
+    @property
+    def is_per_token(self) -> bool:
+        return self.kind == "fp8" and self.group is None
+
+    @property
+    def takes_scale(self) -> bool:
+        return self.kind in ("static", "nvfp4")
+
+    @property
+    def has_scales(self) -> bool:
+        return self.kind != "static"
+
+    @property
+    def has_byte_scales(self) -> bool:
+        return self.is_fp4 or self.layout in ("packed", "tiled")
+
+    @property
+    def is_column_major(self) -> bool:
+        return self.layout in ("columns", "packed")
+
+    def groups(self, width: Index) -> Index:
+        return width // self.group if self.group else 1
+
+    def code_bytes(self, values: Index) -> Index:
+        return values // 2 if self.is_fp4 else values

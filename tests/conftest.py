@@ -51,6 +51,19 @@ def launches(monkeypatch):
     return record_launches(monkeypatch)
 
 
+@pytest.fixture
+def fresh_dynamo():
+    torch._dynamo.reset()
+    torch._dynamo.utils.counters.clear()
+
+
+@pytest.fixture(params=[True, False], ids=["v2", "v1"])
+def functionalization(request):
+    """vLLM compiles with the second."""
+    with torch._inductor.config.patch(enable_auto_functionalized_v2=request.param):
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

@@ -44,7 +44,7 @@ class Tail(Workload):
         return rk.TailRoPEForward(num_heads=self.heads, head_dim=self.head_dim, inverse=self.inverse, pdl=self.pdl)
 
     def buffers(self, tokens: int, device: str) -> Buffers:
-        cos, sin = _table(self.table, device)[text_positions(tokens, device)].chunk(2, dim=1)
+        cos, sin = angle_table(self.table, device)[text_positions(tokens, device)].chunk(2, dim=1)
         shape = (tokens, self.heads * self.head_dim)
         return Buffers(
             x=random(*shape, device=device),
@@ -97,7 +97,7 @@ class TailInPlace(Tail):
 
     def buffers(self, tokens: int, device: str) -> Buffers:
         x = random(tokens, self.heads * self.head_dim, device=device)
-        return Buffers(x=x, positions=text_positions(tokens, device), table=_table(self.table, device))
+        return Buffers(x=x, positions=text_positions(tokens, device), table=angle_table(self.table, device))
 
     def bytes_moved(self, tokens: int) -> int:
         return tokens * 4 * TAIL * (self.heads + 1)
@@ -148,26 +148,26 @@ class TailInPlace(Tail):
             [x],
             dsv4.apply_rotary_emb_triton,
             x[..., -TAIL:],
-            _complex_table(self.table),
+            complex_table(self.table),
             buffers.positions,
             self.inverse,
         )
 
 
 @cache
-def _table(name: str, device: str) -> Any:
+def angle_table(name: str, device: str) -> Any:
     op = rk.TailRoPEForward(num_heads=1, head_dim=TAIL, frequencies=TABLES[name], max_positions=TABLE_ROWS)
     return op.prepare(device, backend="torch").table
 
 
 @cache
-def _complex_table(name: str) -> Tensor:
-    return torch.complex(*_table(name, "cuda").chunk(2, dim=1))
+def complex_table(name: str) -> Tensor:
+    return torch.complex(*angle_table(name, "cuda").chunk(2, dim=1))
 
 
 @cache
 def _opposite_table(name: str) -> Tensor:
-    return torch.cat([_complex_table(name).real, -_complex_table(name).imag], dim=1)
+    return torch.cat([complex_table(name).real, -complex_table(name).imag], dim=1)
 
 
 @cache

@@ -38,5 +38,5 @@ class AlignmentError(LayoutError):
     def of(cls, what: str, needed: int, value: int) -> "AlignmentError":
         return cls(
             f"{what} must be a multiple of {needed} bytes, got {value}: "
-            f"align the tensor, or construct the op with alignment={gcd(needed, value)}"
+            f"align the tensor, or construct the op with alignment={max(2, gcd(needed, value))}"
         )

@@ -17,6 +17,8 @@ from rope_kernels.dtypes import INDEX_DTYPES
 from rope_kernels.spec import Index
 
 MAX_ROWS = 2**32 - 1
+# A masked kernel counts the experts, and the threads of each, in 32 bits.
+MAX_EXPERTS, MAX_EXPERT_VALUES = 2**30, 2**31
 
 # The size of each named axis, which the first tensor that has it sets for the others.
 Sizes = dict[str, Any]
@@ -147,6 +149,35 @@ class Table(Form):
         if self.rows != "tokens" and view.shape[0] > MAX_ROWS:
             raise LayoutError(f"{view.name} must have at most {MAX_ROWS} rows, got {view.shape[0]}")
         return view.strides[0], view.shape[0]
+
+
+@dataclass(frozen=True)
+class ExpertRows(Form):
+    """`[experts, rows, width]`, with any strides on the first two axes. Each row is a token, live or not."""
+
+    record = arguments.Experts
+    width: int
+
+    def describe(self, view: View, sizes: Sizes) -> Sequence[Index]:
+        _require_channels(view, sizes, ("experts", "rows", self.width))
+        if sizes["rows"] * self.width > MAX_EXPERT_VALUES:
+            raise LayoutError(f"{view.name} must have at most {MAX_EXPERT_VALUES} values an expert, got {view.layout}")
+        sizes["tokens"] = sizes["experts"] * sizes["rows"]
+        return view.strides[1], view.strides[0]
+
+
+@dataclass(frozen=True)
+class Counts(Form):
+    """An integer for each expert."""
+
+    record = arguments.Counts
+    dtype: tuple[torch.dtype, ...] = INDEX_DTYPES
+
+    def describe(self, view: View, sizes: Sizes) -> Sequence[Index]:
+        _require_sizes(view, sizes, ("experts",))
+        if sizes["experts"] > MAX_EXPERTS:
+            raise LayoutError(f"{view.name} must have at most {MAX_EXPERTS} experts, got {sizes['experts']}")
+        return view.strides[0], view.dtype.itemsize, sizes["experts"], sizes["rows"]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Each op on a real model's geometry, with its result in float64 written out apart from the package's reference."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -39,6 +39,10 @@ def _turn(x: Tensor, cos_sin: Tensor, *, adjacent: bool) -> Tensor:
     return torch.view_as_real(turned).flatten(-2) if adjacent else torch.cat([turned.real, turned.imag], dim=-1)
 
 
+def _turn_tail(x: Tensor, cos_sin: Tensor) -> Tensor:
+    return torch.cat([x[..., :-64], _turn(x[..., -64:], cos_sin, adjacent=True)], dim=-1)
+
+
 def _llama_rope(tokens: int, device: str) -> Step:
     q, k, _ = _empty(device, tokens, 48, 128).split([32, 8, 8], dim=1)
     q_out, k_out = _empty(device, tokens, 40, 128).split([32, 8], dim=1)
@@ -70,7 +74,7 @@ def _deepseek_tail(tokens: int, device: str) -> Step:
         [x],
         [out],
         lambda op: op.execute(x, positions=positions, out=out),
-        lambda op: [torch.cat([x[..., :-64], _turn(x[..., -64:], op.table[positions], adjacent=True)], dim=-1)],
+        lambda op: [_turn_tail(x, op.table[positions])],
     )
 
 
@@ -78,6 +82,34 @@ def _llama_mlp(tokens: int, device: str) -> Step:
     x, out = _empty(device, tokens, 2 * 14336), _empty(device, tokens, 14336)
     gate, up = x.chunk(2, dim=1)
     return Step([x], [out], lambda op: op.execute(x, out=out), lambda _: [torch.nn.functional.silu(gate.double()) * up])
+
+
+def _in_fp8(y: Tensor) -> Sequence[Tensor]:
+    """The codes before they are rounded, and a scale for each 128."""
+    scales = torch.unflatten(y, 1, (-1, 128)).abs().amax(dim=2) / 448
+    return [y / scales.repeat_interleave(128, dim=1), scales]
+
+
+def _deepseek_mlp(tokens: int, device: str) -> Step:
+    x, (codes, scales) = _empty(device, tokens, 2 * 18432), _FP8.allocate((tokens, 18432), device)
+    gate, up = x.chunk(2, dim=1)
+    return Step(
+        [x],
+        [codes, cast(Tensor, scales)],
+        lambda op: op.execute(x, out=codes, scales_out=scales),
+        lambda _: _in_fp8(torch.nn.functional.silu(gate.double()) * up),
+    )
+
+
+def _deepseek_tail_in_fp8(tokens: int, device: str) -> Step:
+    x, (codes, scales) = _empty(device, tokens, 8, 512), _FP8.allocate((tokens, 8 * 512), device)
+    positions = torch.randint(65_536, (tokens,), device=device)
+    return Step(
+        [x],
+        [codes, cast(Tensor, scales)],
+        lambda op: op.execute(x, positions=positions, out=codes, scales_out=scales),
+        lambda op: _in_fp8(_turn_tail(x, op.table[positions]).flatten(1)),
+    )
 
 
 def _qwen_attention(tokens: int, device: str) -> Step:
@@ -103,6 +135,7 @@ def _qwen_attention(tokens: int, device: str) -> Step:
 
 _LLAMA = rk.Frequencies(500_000.0, rk.Llama3(factor=8, original_max_positions=8192))
 _COMPRESSED = rk.Frequencies(160_000.0, rk.YaRN(factor=16, original_max_positions=65_536, amplitude=1.0))
+_FP8 = rk.FP8(128, layout="columns")
 
 MODELS = [
     Model(
@@ -138,5 +171,19 @@ MODELS = [
         ),
         _qwen_attention,
         exact=False,
+    ),
+    Model(
+        "SiLU gate to FP8, DeepSeek-V3.2",
+        lambda: rk.ActivationForward("silu_and_mul", width=18432, quantize=_FP8),
+        _deepseek_mlp,
+        exact=False,
+    ),
+    Model(
+        "tail RoPE to FP8, DeepSeek-V4.1",
+        lambda: rk.TailRoPEForward(
+            num_heads=8, head_dim=512, frequencies=_COMPRESSED, max_positions=65_536, quantize=_FP8
+        ),
+        _deepseek_tail_in_fp8,
+        exact=True,
     ),
 ]

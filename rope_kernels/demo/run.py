@@ -101,15 +101,18 @@ def _median_on_new_inputs(step: Step, timed: Callable[[], float]) -> float:
 
 
 def _matches(model: Model, op: Any, step: Step) -> bool:
-    """Within one BF16 ULP of float64, with a floor where products cancel, and bit for bit where that is promised."""
+    """Within one BF16 or FP8 ULP of float64, with a floor where products cancel, and bit for bit where promised."""
     for output, exact in zip(step.outputs, step.expected(op), strict=True):
-        ulp = torch.exp2(exact.abs().log2().floor() - 7)
-        if not ((output - exact).abs() <= ulp.clamp(min=1e-5)).all():
+        mantissa_bits, floor = (3, 2**-9) if output.element_size() == 1 else (7, 1e-5)
+        ulp = torch.exp2(exact.abs().log2().floor() - mantissa_bits)
+        if not ((output.double() - exact).abs() <= ulp.clamp(min=floor)).all():
             return False
     if not model.exact or op.backend == "torch":
         return True
-    from_kernel = [output.clone() for output in step.outputs]
+    from_kernel = [_bytes(output).clone() for output in step.outputs]
     step.execute(model.construct().prepare("cuda", backend="torch"))
-    return all(
-        torch.equal(a.view(torch.int16), b.view(torch.int16)) for a, b in zip(from_kernel, step.outputs, strict=True)
-    )
+    return all(torch.equal(a, _bytes(b)) for a, b in zip(from_kernel, step.outputs, strict=True))
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.unsqueeze(-1).view(torch.uint8)

@@ -16,16 +16,21 @@ def read_index(indices: Indices, token: Index, axis: int = 0) -> Int64:
     address = index_address(indices, token, axis)
     # The last word is the high half of an int64, and the only word of an int32: two loads, and no branch.
     first, last = (cute.arch.load(pointer(word, Int32, 4), Int32) for word in (address, address + indices.itemsize - 4))
-    return _joined(first, last, indices.itemsize)
+    return joined(first, last, indices.itemsize)
 
 
 def read_counted_index(indices: CountedIndices, token: Index) -> Int64:
     """Likewise, with -1 for a token past the last index."""
+    return joined(*counted_words(indices, token), indices.itemsize)
+
+
+def counted_words(indices: CountedIndices, token: Index) -> tuple[Int32, Int32]:
+    """The loads of `read_counted_index` alone. Nothing waits for them until they are `joined`."""
     address, words = offset(indices.address, (token, indices.token_stride)), cute.make_rmem_tensor(2, Int32)
     words.fill(-1)
     for place, word in enumerate((address, address + indices.itemsize - 4)):
         load(word, cute.local_tile(words, (1,), (place,)), 4, Uint64(token) < indices.length)
-    return _joined(words[0], words[1], indices.itemsize)
+    return words[0], words[1]
 
 
 def guess_index(indices: Indices, token: Index, axis: int) -> Int64:
@@ -39,6 +44,6 @@ def within(index: Int64, bound: Index) -> Condition:
     return Uint64(index) < bound
 
 
-def _joined(first: Int32, last: Int32, itemsize: Index) -> Int64:
+def joined(first: Int32, last: Int32, itemsize: Index) -> Int64:
     high = where(Int32(itemsize) == 8, last, first >> 31)
     return (Int64(high) << 32) | Int64(Uint32(first))

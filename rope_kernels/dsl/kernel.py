@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Int32, Uint32, Uint64, cute
+from cutlass import Int32, Uint32, Uint64, const_expr, cute
 from packaging.version import Version
 
 from rope_kernels.arguments import Parameters
@@ -16,9 +16,13 @@ from rope_kernels.tiling import MAX_THREADS, locate
 
 
 class Thread(NamedTuple):
+    """One that does not exist has no token. It only keeps its warp company, and must not touch memory."""
+
     token: Index
     tile: Index
     prefetches: Condition
+    tokens: Index
+    exists: Condition = True
 
 
 class Kernel:
@@ -29,8 +33,8 @@ class Kernel:
 
     name: Any
 
-    def __init__(self, spec: Any, tiling: Tiling, parameters: Parameters, pdl: bool) -> None:
-        self.spec, self.tiling, self.parameters = spec, tiling, parameters
+    def __init__(self, spec: Any, tiling: Tiling, parameters: Parameters, pdl: bool, has_fp4: bool) -> None:
+        self.spec, self.tiling, self.parameters, self.has_fp4 = spec, tiling, parameters, has_fp4
         self.tiles = spec.tiles(tiling)
         self.handshake = Handshake(pdl, tiling.late_release)
         # Only the last tiling can have 2^32 threads. Offsets are 64-bit in all of them.
@@ -45,14 +49,19 @@ class Kernel:
 
     @cute.kernel
     def kernel(self, tokens: Index, prefetching: Index, words: Any) -> None:
-        _keep(prefetching, *words)
+        _keep(prefetching, *words, *([tokens] if const_expr(self.tiling.resident) else []))
+        self.distribute(self._arguments(words), tokens, prefetching)
+
+    @cute.jit
+    def distribute(self, arguments: Any, tokens: Index, prefetching: Index) -> None:
+        """Give each thread one tile of one token."""
         block, thread, threads = cute.arch.block_idx()[0], cute.arch.thread_idx()[0], cute.arch.block_dim()[0]
         place = [self.index_type(Uint32(value)) for value in (block, thread, threads)]
         token, tile = locate(place[0], place[1], place[2], self.tiles.threads_per_token)
         if token < tokens:
             # A tiling that guesses is short of time before the wait, and a prefetch costs it more than it saves.
             prefetches = False if self.tiling.guess else block < prefetching
-            self.work(self._arguments(words), Thread(token, Uint32(tile), prefetches))
+            self.work(arguments, Thread(token, Uint32(tile), prefetches, tokens))
 
     def work(self, arguments: Any, thread: Thread) -> None:
         raise NotImplementedError

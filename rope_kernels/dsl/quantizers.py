@@ -1,32 +1,97 @@
-"""From FP32 values to FP8 codes."""
+"""Scales a thread's values, and rounds them to codes. Every step has the bits of correctly rounded FP32 arithmetic."""
 
+import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from cutlass import Float8E4M3FN, Float32, Int16, cute
+from cutlass import Float8E4M3FN, Float32, Int16, Uint8, Uint32, cute
 from cutlass.cute.math import fma
 
+from rope_kernels.arguments import Dense
+from rope_kernels.dsl import codes
+from rope_kernels.dsl.codes import EXPONENT, as_bits
 from rope_kernels.dsl.fragments import Fragment
+from rope_kernels.dsl.memory import pointer
+from rope_kernels.dsl.select import where
+from rope_kernels.spec import Quantizer
+
+MANTISSA_BITS = 23
+E4M3_MAX, E2M1_MAX, E4M3_NAN = 448.0, 6.0, 0x7F
+
+
+class Step(NamedTuple):
+    """What a code of 1 stands for in a group, and the scale as it is stored."""
+
+    size: Float32
+    stored: Any
+
+
+class Encoder:
+    """One format's arithmetic. Construct it after the PDL wait, since it loads the caller's `scale`."""
+
+    def __init__(self, quantizer: Quantizer, scale: Dense | None, has_fp4: bool) -> None:
+        self.quantizer, self.has_fp4 = quantizer, has_fp4
+        self.limit = E2M1_MAX if quantizer.is_fp4 else E4M3_MAX
+        self.scale: Float32 = cute.arch.load(pointer(scale.address, Float32, 4), Float32) if scale else None
+
+    def step(self, largest: Uint32) -> Step:
+        """From the bits of a group's largest magnitude."""
+        quantizer = self.quantizer
+        if quantizer.kind == "static":
+            return Step(self.scale, None)
+        if quantizer.kind == "nvfp4":
+            (wanted,) = _divide([largest.bitcast(Float32)], self.scale * self.limit, 2.0**9)
+            wanted = where(largest < EXPONENT, cute.arch.fmax(wanted, 2.0**-9), Float32(math.nan))
+            pair = codes.fp8_pair(wanted, wanted)
+            return Step(codes.e4m3_pair_values(pair)[0] * self.scale, Uint8(pair & E4M3_NAN))
+        floored = cute.arch.fmax(largest.bitcast(Float32), quantizer.floor, nan=True)
+        if quantizer.power_of_two:
+            # The quotient passes a power of two just where the mantissa passes the limit's.
+            fraction, exponent = math.frexp(self.limit)
+            carry = int((2 - 2 * fraction) * 2**MANTISSA_BITS) - 1
+            bits = ((as_bits(floored) + carry) & EXPONENT) - ((exponent - 1) << MANTISSA_BITS)
+        else:
+            bits = as_bits(_corrected(floored, Float32(self.limit), Float32(1 / self.limit)))
+        bits = where(largest < EXPONENT, Uint32(bits), Uint32(EXPONENT))
+        size = bits.bitcast(Float32)
+        return Step(size, Uint8(bits >> MANTISSA_BITS) if quantizer.has_byte_scales else size)
+
+    def codes(self, values: Sequence[Float32], step: Step) -> Fragment:
+        quotients = self._quotients(values, step)
+        return codes.e2m1_codes(quotients, self.has_fp4) if self.quantizer.is_fp4 else codes.e4m3_codes(quotients)
+
+    def round_trip(self, values: Sequence[Float32], step: Step) -> list[Float32]:
+        quotients, is_fp4 = self._quotients(values, step), self.quantizer.is_fp4
+        rounded = codes.e2m1_rounded(quotients, self.has_fp4) if is_fp4 else codes.e4m3_rounded(quotients)
+        size = fma(step.size, Float32(0.0), step.size)  # an infinite step makes its whole group NaN
+        return [value * size for value in rounded]
+
+    def _quotients(self, values: Sequence[Float32], step: Step) -> list[Float32]:
+        if self.quantizer.takes_scale:
+            return _divide(values, step.size, 2.0**9)
+        if self.quantizer.power_of_two:
+            reciprocal = (Uint32(254 << MANTISSA_BITS) - as_bits(step.size)).bitcast(Float32)
+        else:
+            reciprocal = cute.math.rcp(step.size)
+        return [value * reciprocal for value in values]
 
 
 def quantize_into(target: Fragment, values: Sequence[Float32], scale: Float32) -> None:
-    """Divide by the scale, and round to the target's FP8 type, to nearest even and saturating."""
+    """Divide by the scale, and round to the target's FP8 type."""
     name, beyond_range = ("e4m3", 2.0**9) if target.element_type is Float8E4M3FN else ("e5m2", 2.0**16)
     quotients, pairs = _divide(values, scale, beyond_range), cute.recast_tensor(target, Int16)
     for index in range(len(values) // 2):
-        pairs[index] = cute.arch.inline_ptx(
-            f"cvt.rn.satfinite.{name}x2.f32 {{$w0}}, {{$r0}}, {{$r1}};",
-            write_only_types=[Int16],
-            read_only_args=[quotients[2 * index + 1], quotients[2 * index]],
-        )
+        pairs[index] = codes.fp8_pair(quotients[2 * index], quotients[2 * index + 1], name)
 
 
 def _divide(values: Sequence[Float32], scale: Float32, beyond_range: float) -> list[Float32]:
-    """The correctly rounded quotients from one reciprocal (Markstein's correction), where FP8 can tell them apart."""
+    """The correctly rounded quotients from one reciprocal, where the codes can tell them apart."""
     reciprocal, bound = cute.math.rcp(scale), scale * beyond_range
-    quotients = []
-    for value in values:
-        # Past the bound everything saturates, and an infinity would turn the correction into NaN.
-        bounded = cute.arch.fmin(value, bound, abs=True, nan=True)
-        estimate = bounded * reciprocal
-        quotients.append(fma(-fma(estimate, scale, -bounded), reciprocal, estimate))
-    return quotients
+    # Past the bound everything saturates, and an infinity would turn the correction into NaN.
+    return [_corrected(cute.arch.fmin(value, bound, abs=True, nan=True), scale, reciprocal) for value in values]
+
+
+def _corrected(dividend: Float32, divisor: Float32, reciprocal: Float32) -> Float32:
+    """Markstein's correction of the product with a correctly rounded reciprocal."""
+    estimate = dividend * reciprocal
+    return fma(-fma(estimate, divisor, -dividend), reciprocal, estimate)

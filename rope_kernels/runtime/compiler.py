@@ -64,6 +64,11 @@ class Architecture(NamedTuple):
     def has_pdl(self) -> bool:
         return self.number >= 90
 
+    @property
+    def has_fp4(self) -> bool:
+        """The conversions are among the features that only the targets with a suffix have."""
+        return self.number >= 100 and self.name[-1] in "af"
+
 
 class Variant(NamedTuple):
     spec: Spec
@@ -135,7 +140,7 @@ def _run_dsl(variant: Variant) -> cache.Code:
     spec, tiling, parameters, pdl, arch = variant
     if arch.name not in Arch.__members__:
         raise ArchitectureError(arch.name)
-    kernel = spec.kernel()(spec, tiling, parameters, pdl)
+    kernel = spec.kernel()(spec, tiling, parameters, pdl, arch.has_fp4)
     name = re.sub(r"\W", "_", f"rk_{kernel.name}_{spec.dtype.name.lower()}", flags=re.ASCII)
     kernel.kernel.set_name_prefix(name, remove_cutlass_symbol=True, keep_mangled_name=False)
     with tempfile.TemporaryDirectory() as folder:

@@ -21,11 +21,12 @@ UNCACHED_BYTES_PER_SM = 1024 * 1024
 
 
 class Schedule(NamedTuple):
-    """The first `prefetching` blocks ask for their input before the PDL wait."""
+    """The first `prefetching` blocks ask for their input before the PDL wait. A kernel that loops has `most_blocks`."""
 
     tiling: Tiling
     threads: int
     prefetching: int
+    most_blocks: int = MAX_BLOCKS
 
 
 def schedule(spec: Spec, tokens: int, sm_count: int) -> Schedule:
@@ -39,6 +40,9 @@ def schedule(spec: Spec, tokens: int, sm_count: int) -> Schedule:
         threads < MAX_THREADS and total > threads * FEW_BLOCKS_PER_SM * sm_count and threads * moved < MIN_BLOCK_BYTES
     ):
         threads *= 2
+    threads = tiling.threads or threads
+    if tiling.resident:
+        return Schedule(tiling, threads, 0, max(1, tiling.resident // threads) * sm_count)
     uncached = total * moved > UNCACHED_BYTES_PER_SM * sm_count
     prefetching = MAX_BLOCKS if uncached else PREFETCH_BYTES_PER_SM * sm_count // (threads * share.bytes_read)
     return Schedule(tiling, threads, prefetching)

@@ -1,12 +1,15 @@
 """Every kind of variant compiles without a GPU, and its PTX has the shape that makes it fast."""
 
+import io
 import re
+import struct
 
 import pytest
 import torch
+from elftools.elf.elffile import ELFFile
 
-from tests.support import oracle
-from tests.support.geometries import ENGINE_FORMS, NARROW, WIDE, activation
+from tests.support import oracle, quantized_oracle
+from tests.support.geometries import ENGINE_FORMS, NARROW, QUANTIZED, WIDE, activation
 from tests.support.parameters import over
 
 
@@ -14,6 +17,13 @@ def widest(ptx, instruction):
     """The widest global access, in bits."""
     accesses = re.findall(rf"\b{instruction}\.global\S*?(?:\.v(\d))?\.[bufs](\d+)\s", ptx)
     return max(int(count or 1) * int(bits) for count, bits in accesses)
+
+
+def stack_bytes(cubin):
+    """The local memory that the assembler gave the kernel, as when it spills registers. The PTX does not show it."""
+    attributes = ELFFile(io.BytesIO(cubin)).get_section_by_name(".nv.info").data()
+    frames = re.findall(rb"\x04\x11\x08\x00.{4}(.{4})", attributes, re.DOTALL)  # EIATTR_FRAME_SIZE
+    return max(struct.unpack("I", size)[0] for size in frames)
 
 
 def compiled(geometry, arch):
@@ -49,6 +59,17 @@ def test_narrow_geometries(geometry, arch):
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
 def test_engine_forms(geometry, arch):
     assert all(".entry rk_fused_bf16" in ptx for ptx in compiled(geometry, arch))
+
+
+@over("geometry", QUANTIZED)
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+def test_quantizers(geometry, arch):
+    in_hardware = arch == "sm_100a" and quantized_oracle.is_fp4(geometry.options["quantize"])
+    for artifact in geometry.construct().compile(arch):
+        assert ("e2m1x2" in artifact.ptx) == in_hardware
+        assert not re.search(r"\b(ld|st)\.global", artifact.ptx.split("griddepcontrol.wait")[0])
+        assert ".local" not in artifact.ptx
+        assert stack_bytes(artifact.cubin) == 0
 
 
 @pytest.mark.parametrize("name", [*oracle.GATED, *oracle.PLAIN])
@@ -87,6 +108,13 @@ def test_fp8_needs_sm_89():
     assert "e4m3x2" in compiled(WIDE["fused-fp8"], "sm_89")[0]
     with pytest.raises(RuntimeError, match="sm_89 or later, got sm_80"):
         WIDE["fused-fp8"].construct().compile("sm_80")
+    with pytest.raises(RuntimeError, match="sm_89 or later, got sm_80"):
+        QUANTIZED["silu-nvfp4-rows"].construct().compile("sm_80")
+
+
+@pytest.mark.parametrize(("arch", "in_hardware"), [("sm_80", False), ("sm_100", False), ("sm_120a", True)])
+def test_fp4_is_converted_in_software_where_the_target_lacks_it(arch, in_hardware):
+    assert all(("e2m1x2" in ptx) == in_hardware for ptx in compiled(QUANTIZED["silu-mxfp4-rows"], arch))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import torch
 
 import rope_kernels as rk
 from tests.support.calls import IN_PLACE, OUT_OF_PLACE, OWN_TABLE
-from tests.support.geometries import activation, fused, rope, tail, vision
+from tests.support.geometries import COLUMNS, FORMATS, MXFP8, activation, fused, rope, tail, vision
 from tests.support.memory import assert_same_bits
 from tests.support.parameters import over
 from tests.support.schedules import forced
@@ -38,6 +38,15 @@ GEOMETRIES = {
     "gated-7": activation("silu_and_mul", 7),
     "alternating-3420": activation("swigluoai_and_mul", 3420),
     "plain-264": activation("gelu_new", 264),
+    # These formulas are exact, so the CPU's plain op has the GPU's bits.
+    "static-7": activation("fatrelu_and_mul", 7, quantize=rk.StaticFP8()),
+    "packed-640": activation("fatrelu_and_mul", 640, quantize=FORMATS["fp8-packed"]),
+    "nvfp4-80": activation("relu_squared", 80, quantize=FORMATS["nvfp4-tiled"]),
+    "per-token-1000": activation("fatrelu_and_mul", 1000, quantize=rk.FP8(None)),
+    "masked-mxfp8": activation("relu_squared", 160, quantize=MXFP8, masked=True),
+    "masked-per-token": activation("fatrelu_and_mul", 1000, quantize=rk.FP8(None), masked=True),
+    "tail-columns": tail(3, 128, quantize=COLUMNS, **OWN_TABLE),
+    "tail-round-trip": tail(3, 96, rotary_dim=6, quantize=rk.MXFP4(), round_trip=True),
 }
 
 
@@ -46,7 +55,8 @@ GEOMETRIES = {
 def test_every_variant(geometry):
     """Inputs are made and results are checked on the CPU, so the sanitizer sees these kernels alone."""
     for layout in (IN_PLACE, OUT_OF_PLACE):
-        spec = geometry.construct()._spec(16, all(layout.in_place))
+        op = geometry.construct()
+        spec = op._spec(16, all(layout.in_place) and op._modes()[-1])
         for tiling in spec.tilings():
             call = geometry.call(37, "cpu", layout)
             with forced(tiling):
@@ -68,8 +78,12 @@ def run_on_gpu(geometry, call):
     on_gpu = {}
     for name, tensor in call.arguments.items():
         if id(tensor) not in on_gpu:
-            unwritten = name.endswith("out")
-            on_gpu[id(tensor)] = torch.empty_like(tensor, device="cuda") if unwritten else tensor.contiguous().cuda()
+            on_gpu[id(tensor)] = copy = torch.empty_like(tensor, device="cuda")
+            if name == "x" and "counts" in call.arguments:  # initcheck reports a read of the dead rows
+                for expert, count in enumerate(call.arguments["counts"].clamp(min=0).tolist()):
+                    copy[expert, :count] = tensor[expert, :count]
+            elif not name.endswith("out") or "counts" in call.arguments:
+                copy.copy_(tensor)
     geometry.construct().prepare().execute(**{name: on_gpu[id(tensor)] for name, tensor in call.arguments.items()})
     for output in call.outputs:
         output.copy_(on_gpu[id(output)].cpu())

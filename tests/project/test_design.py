@@ -11,10 +11,10 @@ from tests.support.processes import ROOT
 PACKAGE = ROOT / "rope_kernels"
 # A part may import only those after it.
 ORDER = [
-    "__main__", "demo", "integrations", "__init__", "ops", "configs", "tables", "runtime", "checks", "dtypes", "dsl",
-    "tiling", "arguments", "spec",
+    "__main__", "demo", "integrations", "__init__", "ops", "configs", "tables", "quantization", "runtime", "checks",
+    "dtypes", "dsl", "tiling", "arguments", "spec",
 ]  # fmt: skip
-KERNEL_FILES = {"kernel.py", "outputs.py", "device_math.py", "compiler.py"}
+KERNEL_FILES = {"kernel.py", "quantizing.py", "outputs.py", "device_math.py", "compiler.py"}
 
 
 def imports(path):

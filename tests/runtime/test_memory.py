@@ -21,7 +21,7 @@ def test_autograd_sees_every_write(geometry, device):
     call = geometry.call(4, device, IN_PLACE)
     for out in call.outputs * 2:
         weight = torch.ones((), device=device, requires_grad=True)
-        loss = (out.view(torch.bfloat16) * weight).sum()
+        loss = ((out if out.element_size() > 1 else out.view(torch.bfloat16)) * weight).sum()
         call.execute()
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()

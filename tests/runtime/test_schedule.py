@@ -10,10 +10,10 @@ from rope_kernels.ops.activation.spec import ActivationSpec
 from rope_kernels.ops.fused.spec import FusedSpec
 from rope_kernels.runtime.schedule import MAX_BLOCKS, schedule, steps
 from rope_kernels.tiling import MAX_THREADS, ceil_div, locate
-from tests.support import strategies
-from tests.support.geometries import EVERY_OP, ROTARY_MODELS, activation, fused
+from tests.support import quantized_oracle, strategies
+from tests.support.geometries import EVERY_OP, FORMATS, ROTARY_MODELS, activation, fused
 from tests.support.memory import assert_same_bits, bits, guarded
-from tests.support.parameters import every_op, half_dtypes, over
+from tests.support.parameters import every_unmasked_op, half_dtypes, over
 from tests.support.schedules import forced
 
 specs = st.builds(
@@ -40,7 +40,7 @@ def poisoned(tensor):
 
 
 def launch_shape(spec, tokens, sm_count):
-    tiling, threads, _ = schedule(spec, tokens, sm_count)
+    tiling, threads, *_ = schedule(spec, tokens, sm_count)
     return tiling, threads, ceil_div(tokens * spec.tiles(tiling).threads_per_token, threads)
 
 
@@ -109,7 +109,7 @@ def test_the_steps_are_the_schedule(spec, tokens, sm_count):
         assert found[max(first for first in found if first <= count)] == schedule(spec, count, sm_count)
 
 
-@every_op
+@every_unmasked_op
 def test_the_driver_gets_the_schedule(geometry, launches):
     op = geometry.construct().prepare("cpu")
     for tokens in (1, 2, 300, 5000, 30000):
@@ -117,6 +117,36 @@ def test_the_driver_gets_the_schedule(geometry, launches):
         launch = launches.pop()
         assert (launch.variant.tiling, launch.threads, launch.blocks) == launch_shape(launch.variant.spec, tokens, 132)
         assert (launch.tokens, launch.prefetching) == (tokens, schedule(launch.variant.spec, tokens, 132).prefetching)
+
+
+def test_a_masked_launch_has_no_more_threads_than_stay_resident(launches):
+    op, counts = activation("gelu_new", 2048, masked=True).construct().prepare("cpu"), torch.zeros(8, dtype=torch.int32)
+    for rows in (1, 2048):
+        x = torch.empty(8, rows, 2048, dtype=torch.bfloat16)
+        op.execute(x, out=x, counts=counts)
+    few, many = (launch.blocks * launch.threads for launch in launches)
+    assert few < many == 132 * launches[0].variant.tiling.resident
+
+
+@settings(max_examples=400, derandomize=True, deadline=None)
+@given(st.sampled_from(list(FORMATS.values())), st.integers(1, 512), st.sampled_from([1, 128]), st.booleans())
+def test_quantizing_threads_cover_a_row_once_and_keep_each_group_in_a_warp(fmt, size, factor, masked):
+    group = quantized_oracle.group_of(fmt, None)
+    width = size * (group or factor)
+    spec = activation("silu_and_mul", width, quantize=fmt, masked=masked).construct()._spec(16, False)
+    for tiling in spec.tilings():
+        tiles, columns = spec.tiles(tiling), []
+        per_row = tiles.threads_per_token
+        for column, exists in (
+            chunk for part in range(tiles.passes) for chunk in tiles.chunks(np.arange(per_row), part)
+        ):
+            columns += list(column[np.broadcast_to(exists, per_row)])
+            if group:
+                by_group = (column // group).reshape(-1, tiles.lanes)
+                assert (by_group == by_group[:, :1]).all()
+                assert 32 % tiles.lanes == 0 == group - tiles.lanes * tiling.vector
+        assert sorted(columns) == list(range(0, width, tiling.vector))
+        assert not spec.is_per_token or 32 % per_row == 0 or tiling.threads == per_row <= MAX_THREADS
 
 
 def test_a_launch_past_the_grid_is_refused(launches):
@@ -144,7 +174,7 @@ def test_a_forced_schedule_gives_the_same_bits(geometry, dtype):
             assert all(torch.equal(bits(out), bits(call.arguments[name])) for name, out in outputs.items())
 
 
-@every_op
+@every_unmasked_op
 def test_a_row_has_the_same_bits_alone_and_in_a_batch(geometry, device):
     call = geometry.call(20000 if device == "cuda" else 40, device)
     call.execute()

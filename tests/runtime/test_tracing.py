@@ -7,61 +7,22 @@ from unittest import mock
 
 import pytest
 import torch
-from torch._inductor.utils import run_and_get_code
 
 import rope_kernels as rk
 from rope_kernels.runtime.forward import Forward
 from tests.support.calls import IN_PLACE, OUT_OF_PLACE, OWN_TABLE
+from tests.support.compiled import assert_as_eager, assert_no_copy, both_sizes, random
 from tests.support.geometries import EVERY_OP
 from tests.support.memory import assert_same_bits
 from tests.support.parameters import over
 from tests.support.processes import run_python
 
 pytestmark = [
+    pytest.mark.usefixtures("fresh_dynamo"),
     pytest.mark.filterwarnings("error:rope_kernels"),
     pytest.mark.filterwarnings("ignore:Torchinductor does not support code generation for complex"),
     pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated"),
 ]
-both_sizes = over("dynamic", {"static": False, "dynamic": True})
-
-
-@pytest.fixture(autouse=True)
-def _fresh():
-    torch._dynamo.reset()
-    torch._dynamo.utils.counters.clear()
-
-
-@pytest.fixture(params=[True, False], ids=["v2", "v1"])
-def functionalization(request):
-    """vLLM compiles with the second."""
-    with torch._inductor.config.patch(enable_auto_functionalized_v2=request.param):
-        yield
-
-
-def random(*shape, device):
-    return torch.randn(shape, device=device).bfloat16()
-
-
-def assert_as_eager(function, make, dynamic, **options):
-    """`make(tokens)` gives the arguments, and then the buffers that they are views of. Returns Inductor's code."""
-    compiled, codes = torch.compile(function, fullgraph=True, dynamic=dynamic, **options), []
-    for tokens in (6, 10, 22) if dynamic else (6,):
-        outcomes = []
-        for run in (compiled, function):
-            torch.manual_seed(tokens)
-            arguments, buffers = make(tokens)
-            if codes:
-                results = run(*arguments)
-            else:
-                results, codes = run_and_get_code(run, *arguments)
-            outcomes.append([*(results or ()), *buffers])
-        for actual, expected in zip(*outcomes, strict=True):
-            assert_same_bits(actual, expected)
-    return codes[0]
-
-
-def assert_no_copy(code):
-    assert not re.findall(r"(?:cpp|triton_\w+)_fused\w*(?:clone|copy|as_strided|scatter)\w*|\.copy_\(", code)
 
 
 class Layer:

@@ -42,6 +42,10 @@ class Geometry:
 
     def call(self, tokens, device, layout=OUT_OF_PLACE, op=None):
         kinds = {rk.ActivationForward: ActivationCall, rk.FusedRoPEForward: FusedCall}
+        if self.options.get("quantize") or self.options.get("masked"):
+            from tests.support.quantized_calls import QuantizedActivationCall, QuantizedTailCall
+
+            kinds = {rk.ActivationForward: QuantizedActivationCall, rk.TailRoPEForward: QuantizedTailCall}
         op = op or self.construct().prepare(device)
         return kinds.get(self.kind, RotaryCall)(op, self.options, tokens, device, layout)
 
@@ -74,6 +78,12 @@ class Call:
         for size in reversed(shape[1:]):
             strides.insert(0, strides[0] * size + gaps * self.layout.gap)
         return guarded(shape, dtype or self.dtype, self.device, strides, self.layout.offset)
+
+    def indices(self, *shape):
+        """With a gap, a slice of a wider buffer."""
+        if self.layout.gap:
+            return guarded((*shape, 3), self.layout.index_dtype, self.device)[..., 1]
+        return guarded(shape, self.layout.index_dtype, self.device)
 
 
 class ActivationCall(Call):
@@ -137,12 +147,6 @@ class RotaryCall(Call):
         head_dim = head_dim or self.head_dim
         shape = (count * head_dim,) if self.layout.flat else (count, head_dim)
         return self.strided(self.tokens, *shape, gaps=gaps, dtype=dtype)
-
-    def indices(self, *shape):
-        """With a gap, a slice of a wider buffer."""
-        if self.layout.gap:
-            return guarded((*shape, 3), self.layout.index_dtype, self.device)[..., 1]
-        return guarded(shape, self.layout.index_dtype, self.device)
 
     def refresh(self):
         for source, _ in self.rotated:

@@ -66,6 +66,20 @@ ROTARY_MODELS = {
     "v4-index-key": tail(1, 128),
 }
 
+COLUMNS, MXFP8 = rk.FP8(layout="columns"), rk.FP8(32, power_of_two=True, layout="tiled")
+# Each format in each of its layouts.
+FORMATS = {
+    "static": rk.StaticFP8(),
+    "fp8": rk.FP8(),
+    "fp8-columns": COLUMNS,
+    "fp8-packed": rk.FP8(power_of_two=True, layout="packed"),
+    "fp8-64-powers": rk.FP8(64, power_of_two=True, floor=1e-4, layout="columns"),
+    "mxfp8": MXFP8,
+    "per-token": rk.FP8(None),
+    **{f"mxfp4-{layout}": rk.MXFP4(layout=layout) for layout in ("rows", "packed", "tiled")},
+    **{f"nvfp4-{layout}": rk.NVFP4(layout=layout) for layout in ("rows", "packed", "tiled")},
+}
+
 EVERY_OP = {
     "rope": rope(4, 2, 64, **OWN_TABLE),
     "rope-callers-table": rope(4, 2, 64, rotary_dim=32),
@@ -76,6 +90,9 @@ EVERY_OP = {
     "tail-cos-sin": tail(3, 128),
     "fused": fused(4, 2, 64, cache_dtype=torch.float8_e4m3fn),
     "activation": activation("silu_and_mul", 256),
+    "activation-fp8": activation("silu_and_mul", 256, quantize=COLUMNS),
+    "activation-masked": activation("silu_and_mul", 256, quantize=rk.NVFP4(layout="tiled"), masked=True),
+    "tail-fp8": tail(3, 128, quantize=FORMATS["fp8-packed"], **OWN_TABLE),
 }
 
 FP8 = torch.float8_e4m3fn
@@ -121,11 +138,28 @@ ENGINE_FORMS = {
     "no-rope-no-norm": fused(4, 2, 72, rotary_dim=0, qk_norm=False, interleaved=True, cache_dtype=FP8),
 }
 
+QUANTIZED = {
+    **{f"silu-{name}": activation("silu_and_mul", 2048, quantize=fmt) for name, fmt in FORMATS.items()},
+    **{
+        f"masked-{name}": activation("gelu_new", 384, quantize=FORMATS.get(name), masked=True)
+        for name in ("plain", "static", "fp8-columns", "per-token", "nvfp4-tiled")
+    },
+    "per-token-widest": activation("situ_and_mul", 65536, quantize=rk.FP8(None), dtype=torch.float32),
+    "per-token-odd": activation("silu_and_mul", 65535, quantize=rk.FP8(None)),
+    "per-token-most-held": activation("gelu_and_mul", 32768, quantize=rk.FP8(None), round_activation=True, masked=True),
+    **{
+        f"tail-{name}{'-round-trip' * trip}": tail(64, 512, quantize=FORMATS[name], round_trip=trip, **OWN_TABLE)
+        for name in ("static", "fp8-columns", "mxfp8", "mxfp4-rows", "nvfp4-tiled")
+        for trip in (False, True)
+    },
+}
+
 # What `python -m tools.machine_code` compiles: every branch of every kernel.
 COMPILED = {
     **WIDE,
     **NARROW,
     **ENGINE_FORMS,
+    **QUANTIZED,
     **{f"{name}-no-pdl": WIDE[name].but(pdl=False) for name in ("neox", "fused", "gated")},
     "fused-v-norm-alone": fused(4, 2, 128, qk_norm=False, v_norm=True, cache_dtype=torch.bfloat16),
     "fused-qwen3.5": fused(6, 1, 256, rotary_dim=64, weight_offset=1.0, mrope_section=[11, 11, 10]),

@@ -6,6 +6,7 @@ from unittest import mock
 from rope_kernels.runtime import schedule
 
 THREADS = 96  # never chosen, since it is no power of two
+BLOCKS = 3  # so few that a masked kernel loops many times
 
 
 @contextmanager
@@ -13,9 +14,9 @@ def forced(tiling):
     """For the ops that the block prepares. A spec that lacks the tiling gets its last."""
 
     def choose(spec, tokens, sm_count):
-        return schedule.Schedule(
-            tiling if tiling in spec.tilings() else spec.tilings()[-1], THREADS, schedule.MAX_BLOCKS
-        )
+        chosen = tiling if tiling in spec.tilings() else spec.tilings()[-1]
+        blocks = BLOCKS if chosen.resident else schedule.MAX_BLOCKS
+        return schedule.Schedule(chosen, chosen.threads or THREADS, schedule.MAX_BLOCKS, blocks)
 
     with mock.patch.object(schedule, "schedule", side_effect=choose) as chosen:
         yield

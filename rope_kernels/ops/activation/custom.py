@@ -9,12 +9,12 @@ from weakref import WeakValueDictionary
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from rope_kernels.ops.activation.function import activate
+from rope_kernels.ops.activation.binding import QuantizeOptions, activate
 from rope_kernels.ops.activation.language import Definition
 from rope_kernels.runtime import tracing
 from rope_kernels.runtime.description import describe
 
-OneCall = Callable[..., Tensor]
+OneCall = Callable[..., Any]
 
 # By a key that torch.compile can guard on, where it would take two functions with the same code for one.
 _definitions: "WeakValueDictionary[str, Definition]" = WeakValueDictionary()
@@ -48,6 +48,8 @@ def activation(formula: Callable[..., Any] | None = None, *, alternating: bool =
     key = uuid.uuid4().hex
     definition = _definitions[key] = Definition(formula, alternating)
     gated = definition.gating != "plain"
+    # A formula may have a `scale` of its own. Then only the op can take a format's.
+    shared = tuple(name for name in QuantizeOptions.__annotations__ if name not in definition.defaults)
 
     def one_call(
         x: Tensor,
@@ -57,9 +59,11 @@ def activation(formula: Callable[..., Any] | None = None, *, alternating: bool =
         round_activation: bool = False,
         pdl: bool = True,
         **parameters: Any,
-    ) -> Tensor:
+    ) -> Any:
+        more = {name: parameters.pop(name) for name in shared if name in parameters} if parameters else None
         values = tracing.specialized([*parameters.values()]) if is_compiling() else parameters.values()
-        return activate(x, up, out, gated, (_described(key, " ".join(parameters), *values), round_activation, pdl))
+        options = _described(key, " ".join(parameters), *values), round_activation, pdl
+        return activate(x, up, out, gated, options, more)
 
     for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
         setattr(one_call, attribute, getattr(formula, attribute, getattr(one_call, attribute)))

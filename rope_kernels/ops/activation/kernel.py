@@ -1,53 +1,83 @@
 """The kernel behind every activation."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from cutlass import Float32, const_expr, cute
+from cutlass import Float32
 
+from rope_kernels.dsl.experts import over_live_rows
 from rope_kernels.dsl.fragments import Fragment, floats, fragment, round_into
 from rope_kernels.dsl.kernel import Kernel, Thread
 from rope_kernels.dsl.memory import load, offset, prefetch, store
-from rope_kernels.dsl.select import both
+from rope_kernels.dsl.pdl import Handshake
+from rope_kernels.dsl.select import Condition, both
 from rope_kernels.ops.activation.device_math import DeviceMath
 from rope_kernels.spec import DType, Index
 
 
+class Vector(NamedTuple):
+    """Neighbouring outputs of one row, and the addresses that they read, each with registers to hold it."""
+
+    column: Index
+    exists: Condition
+    inputs: list[tuple[Index, Fragment]]
+
+
 class ActivationKernel(Kernel):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        if self.spec.masked:  # the counts come first, so the wait is over by the time that a row's work starts
+            self.before_counts, self.handshake = self.handshake, Handshake(enabled=False, late_release=False)
+
     @property
     def name(self) -> str:
         return str(self.spec.formula.name)
 
-    @cute.jit
+    def distribute(self, arguments: Any, tokens: Index, prefetching: Index) -> None:
+        if self.spec.masked:
+            over_live_rows(arguments, self.before_counts, self.tiles.threads_per_token, self.tiles.team, self.work)
+        else:
+            super().distribute(arguments, tokens, prefetching)
+
     def work(self, arguments: Any, thread: Thread) -> None:
         spec = self.spec
 
-        # Find the work: a few vectors of one row of the output.
-        chunks = self.tiles.chunks(thread.tile)
-        given = [rows for rows in (arguments.x, arguments.up, arguments.out) if rows]
-        starts = [offset(rows.address, (thread.token, rows.row_stride)) for rows in given]
-
-        # Set up while the previous kernel still runs.
-        inputs = [self._inputs(starts[:-1], column) for column, _ in chunks]
-        reads = [(*part, exists) for parts, (_, exists) in zip(inputs, chunks, strict=True) for part in parts]
-        targets = [offset(starts[-1], (column, spec.dtype.itemsize)) for column, _ in chunks]
-        for address, _, exists in reads:
-            prefetch(address, both(thread.prefetches, exists))
-        self.handshake.wait(*[address for address, _, _ in reads], *targets)
+        # Find the work, a few vectors of one row, and set up while the previous kernel still runs.
+        vectors = self.vectors(arguments, thread)
+        row = offset(arguments.out.address, (thread.token, arguments.out.row_stride))
+        targets = [offset(row, (vector.column, spec.dtype.itemsize)) for vector in vectors]
+        self.wait(thread, vectors, *targets)
 
         # Load.
-        for address, registers, exists in reads:
-            load(address, registers, spec.access, exists)
-        if const_expr(len(chunks) > 1):
+        self.load(vectors)
+        if len(vectors) > 1:
             self.handshake.release()
 
         # Compute, round once, and store.
-        for parts, target, (_, exists) in zip(inputs, targets, chunks, strict=True):
-            result = fragment(spec.dtype, self.tiling.vector)
-            round_into(result, self._activate([floats(registers) for _, registers in parts], result))
-            store(target, result, spec.access, exists)
+        for vector, target in zip(vectors, targets, strict=True):
+            store(target, self.result(vector), spec.access, vector.exists)
+
+    def vectors(self, arguments: Any, thread: Thread, part: Index = 0) -> list[Vector]:
+        chunks = self.tiles.chunks(thread.tile, part)
+        rows = [offset(each.address, (thread.token, each.row_stride)) for each in (arguments.x, arguments.up) if each]
+        return [Vector(column, both(thread.exists, exists), self._inputs(rows, column)) for column, exists in chunks]
+
+    def wait(self, thread: Thread, vectors: list[Vector], *addresses: Index) -> None:
+        reads = [(address, vector.exists) for vector in vectors for address, _ in vector.inputs]
+        for address, exists in reads:
+            prefetch(address, both(thread.prefetches, exists))
+        self.handshake.wait(*[address for address, _ in reads], *addresses)
+
+    def load(self, vectors: list[Vector]) -> None:
+        for vector in vectors:
+            for address, registers in vector.inputs:
+                load(address, registers, self.spec.access, vector.exists)
+
+    def result(self, vector: Vector) -> Fragment:
+        result = fragment(self.spec.dtype, self.tiling.vector)
+        round_into(result, self._activate([floats(registers) for _, registers in vector.inputs], result))
+        return result
 
     def _inputs(self, rows: list[Index], column: Index) -> list[tuple[Index, Fragment]]:
-        """The addresses that a vector of outputs reads, each with registers to hold it."""
         spec, vector, itemsize = self.spec, self.tiling.vector, self.spec.dtype.itemsize
         if spec.gating == "alternating":
             return [(offset(rows[0], (column, 2 * itemsize)), fragment(spec.dtype, 2 * vector))]

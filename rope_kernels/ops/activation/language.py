@@ -13,7 +13,7 @@ Gating = Literal["plain", "halves", "alternating"]
 Operand = int | str
 
 OPERATORS = ("add", "sub", "mul", "truediv", "neg", "lt", "le", "gt", "ge")
-RESERVED = ("name", "width", "round_activation", "dtype", "alignment", "pdl", "x", "up", "out")
+RESERVED = ("name", "width", "round_activation", "quantize", "masked", "dtype", "alignment", "pdl", "x", "up", "out")
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,21 @@
 """The activation op's options and tensors."""
 
 from collections.abc import Callable, Mapping
+from math import gcd
 from typing import Any
 
 import torch
 
 from rope_kernels.checks.options import flag, integer, one_of
-from rope_kernels.checks.tensors import Form, Rows
+from rope_kernels.checks.tensors import Counts, ExpertRows, Form, Rows, Table
 from rope_kernels.dtypes import STORAGE_TYPES
 from rope_kernels.ops.activation import reference
 from rope_kernels.ops.activation.formulas import ACTIVATIONS
 from rope_kernels.ops.activation.language import Formula
 from rope_kernels.ops.activation.spec import ActivationSpec
+from rope_kernels.quantization import layouts
+from rope_kernels.quantization.formats import Format, checked_format
+from rope_kernels.quantization.forms import scale_forms
 from rope_kernels.runtime.devices import Stream
 from rope_kernels.runtime.forward import Forward
 
@@ -43,6 +47,8 @@ class ActivationForward(Forward):
         width: Outputs in a row. A gated activation reads twice as many inputs.
         round_activation: Round the activated gate to `dtype` before the multiply, as eager PyTorch does. It changes
             nothing in a plain activation.
+        quantize: A `Format`. The outputs are then its codes and scales of what the plain op would have stored.
+        masked: The tensors have a leading expert axis, and `counts` says how many of each expert's rows are live.
         dtype: See `Forward`.
         alignment: See `Forward`.
         pdl: See `Forward`.
@@ -50,7 +56,7 @@ class ActivationForward(Forward):
 
     Raises:
         TypeError: A parameter is missing, or belongs to another activation.
-        ValueError: The name is unknown, or a value is out of range.
+        ValueError: The name is unknown, or a value is out of range, or the format does not take the width.
 
     Examples:
         >>> silu = rk.ActivationForward("silu_and_mul", width=14336).prepare("cpu")
@@ -59,6 +65,8 @@ class ActivationForward(Forward):
     """
 
     _custom: Formula | None = None  # a user's own
+    _quantize: Format | None = None
+    _masked = False
 
     def __init__(
         self,
@@ -66,6 +74,8 @@ class ActivationForward(Forward):
         *,
         width: int,
         round_activation: bool = False,
+        quantize: Format | None = None,
+        masked: bool = False,
         dtype: torch.dtype = torch.bfloat16,
         alignment: int = 16,
         pdl: bool = True,
@@ -84,25 +94,41 @@ class ActivationForward(Forward):
         self._round_activation = flag("round_activation", round_activation) and formula.gating != "plain"
         if self._round_activation and len(formula.results) == 1:
             raise ValueError(f"round_activation needs {formula.name} to return its gate and its multiplier apart")
+        self._quantize, self._masked = checked_format(quantize, "width", self._width), flag("masked", masked)
 
     def execute(
-        self, x: torch.Tensor, up: torch.Tensor | None = None, *, out: torch.Tensor, stream: Stream = None
+        self,
+        x: torch.Tensor,
+        up: torch.Tensor | None = None,
+        *,
+        out: torch.Tensor,
+        scales_out: torch.Tensor | None = None,
+        scale: torch.Tensor | None = None,
+        counts: torch.Tensor | None = None,
+        stream: Stream = None,
     ) -> None:
         """Check the arguments and launch one kernel. Errors are those of `RoPEForward.execute`.
 
         Args:
-            x: `[..., 2 * width]` if gated, else `[..., width]`, with one stride between all its rows.
+            x: `[..., 2 * width]` if gated, else `[..., width]`, with one stride between all its rows. With
+                `quantize` it has two axes. With `masked` it has three, `[E, M, ·]`, and any strides on the first two.
             up: If gated, u as a tensor of its own. Then `x` is g alone, and both are `[..., width]`.
-            out: `[..., width]`, likewise. It shares no element with an input, or is exactly one of its width.
+            out: `[..., width]`, likewise. It shares no element with an input, or is exactly one of its width. With
+                `quantize` it gets the codes.
+            scales_out: The scales of a format that has them, in its layout. The format's `allocate` makes both outputs.
+            scale: For `StaticFP8` and `NVFP4`, an FP32 tensor of one element, or with `masked` one for each expert.
+            counts: With `masked`, int32 or int64 `[E]`, read on the device and clamped to [0, M]. A row at or past its
+                count is neither read nor written.
             stream: A `torch.Stream`, a `CUstream` or a handle. By default torch's current stream.
         """
-        self._execute({"x": x, "up": up, "out": out}, stream)
+        tensors = {"x": x, "up": up, "out": out, "scales_out": scales_out, "scale": scale, "counts": counts}
+        self._execute(tensors, stream)
 
     def _formula(self) -> Formula:
         return self._custom or ACTIVATIONS[self._name].formula(dict(self._parameters))
 
     def _options(self) -> dict[str, Any]:
-        own = {"width": self._width, "round_activation": self._round_activation}
+        own = {name: getattr(self, f"_{name}") for name in ("width", "round_activation", "quantize", "masked")}
         return {"name": self._custom, **own} if self._custom else {"name": self._name, **own, **dict(self._parameters)}
 
     def _modes(self) -> tuple[bool, ...]:
@@ -114,20 +140,35 @@ class ActivationForward(Forward):
 
     def _tensors(self, mode: bool) -> Mapping[str, Form]:
         spec = self._spec(self._alignment, mode)
-        row = Rows(self._dtype, self._width, vector=spec.widest_vector)
-        packed = Rows(self._dtype, 2 * self._width, vector=row.vector * (2 if spec.gating == "alternating" else 1))
+        row = out = self._rows(self._dtype, self._width, spec.widest_vector)
+        packed = self._rows(self._dtype, 2 * self._width, row.vector * (2 if spec.gating == "alternating" else 1))
+        if quantizer := spec.quantizer:
+            width = quantizer.code_bytes(self._width)
+            out = self._rows(layouts.codes_dtype(quantizer), width, gcd(width, spec.code_access(quantizer)))
         return {
             "x": row if spec.gating in ("plain", "separate") else packed,
-            "out": row.output("x", "up"),
+            "out": out.output(option="quantize") if quantizer else out.output("x", "up"),
             "up": row.only_if(spec.gating == "separate", "the activation is not gated"),
+            **scale_forms(quantizer, self._width, masked=self._masked),
+            "counts": Counts().only_if(self._masked, "masked is False"),
         }
+
+    def _rows(self, dtype: torch.dtype, width: int, vector: int) -> Form:
+        if self._masked:
+            return ExpertRows(dtype, width, vector=vector)
+        return Table(dtype, "tokens", width, vector=vector) if self._quantize else Rows(dtype, width, vector=vector)
 
     def _spec(self, access: int, mode: bool) -> ActivationSpec:
         formula = self._formula()
-        separate = mode and formula.gating != "plain"
-        dtype = STORAGE_TYPES[self._dtype]
         return ActivationSpec(
-            dtype, access, formula, "separate" if separate else formula.gating, self._width, self._round_activation
+            STORAGE_TYPES[self._dtype],
+            access,
+            formula,
+            "separate" if mode else formula.gating,
+            self._width,
+            self._round_activation,
+            self._quantize._quantizer() if self._quantize else None,
+            self._masked,
         )
 
     def _reference(self, tensors: Any) -> None:

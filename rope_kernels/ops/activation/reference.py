@@ -1,6 +1,7 @@
 """The activations in plain PyTorch."""
 
 import math
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from rope_kernels.ops.activation.spec import ActivationSpec
 from rope_kernels.ops.rope.reference import widen
+from rope_kernels.quantization.reference import quantize_into
 
 
 class TorchMath:
@@ -42,6 +44,28 @@ class TorchMath:
 
 
 def run(spec: ActivationSpec, tensors: Any) -> None:
+    if not spec.masked:
+        return _run_rows(spec, tensors)
+    for expert, count in enumerate(tensors.counts.tolist()):
+        if count > 0:
+            _run_rows(spec, _live_rows(tensors, expert, count))
+    return None
+
+
+def _live_rows(tensors: Any, expert: int, count: int) -> Any:
+    """One expert's tensors. Its scales stay whole, since not every layout can be cut by rows."""
+    x, up, out = (None if rows is None else rows[expert, :count] for rows in (tensors.x, tensors.up, tensors.out))
+    scales_out, scale = tensors.scales_out, tensors.scale
+    return SimpleNamespace(
+        x=x,
+        up=up,
+        out=out,
+        scales_out=None if scales_out is None else scales_out[expert],
+        scale=scale if scale is None or scale.numel() == 1 else scale[expert],
+    )
+
+
+def _run_rows(spec: ActivationSpec, tensors: Any) -> None:
     x = widen(tensors.x)
     if tensors.up is not None:
         inputs = [x, widen(tensors.up)]
@@ -52,7 +76,11 @@ def run(spec: ActivationSpec, tensors: Any) -> None:
     result, *multiplier = spec.formula.evaluate(TorchMath(x), *inputs)
     if multiplier:
         result = (widen(result.to(tensors.x.dtype)) if spec.round_activation else result) * multiplier[0]
-    tensors.out.copy_(result)
+    if spec.quantizer:
+        y = result.to(tensors.x.dtype).expand(len(x), spec.width)
+        quantize_into(spec.quantizer, y, tensors.out, tensors.scales_out, tensors.scale, padding=not spec.masked)
+    else:
+        tensors.out.copy_(result)
 
 
 def _flush(x: Tensor) -> Tensor:

@@ -1,12 +1,15 @@
 """What the activation kernel computes, and how its threads share that."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd
 from typing import Any, Literal
 
 from rope_kernels.ops.activation.language import Formula, Gating
-from rope_kernels.spec import Index, Spec, Tiling
-from rope_kernels.tiling import ceil_div
+from rope_kernels.spec import Index, Quantizer, Spec, Tiling
+from rope_kernels.tiling import MAX_THREADS, WARP, ceil_div
+
+# The most vectors of a row that a thread keeps in registers while the row's scale is found.
+MAX_HELD = 8
 
 
 @dataclass(frozen=True)
@@ -15,50 +18,105 @@ class ActivationSpec(Spec):
 
     Attributes:
         gating: Where the inputs are: as the formula has them in one row, or in two separate tensors.
+        masked: The rows are those of experts, each with a count of the live ones.
     """
 
     formula: Formula
     gating: Gating | Literal["separate"]
     width: int
     round_activation: bool
+    quantizer: Quantizer | None = None
+    masked: bool = False
 
     @property
     def widest_vector(self) -> int:
         return gcd(self.access // self.dtype.itemsize, self.width)
 
+    @property
+    def is_per_token(self) -> bool:
+        return bool(self.quantizer and self.quantizer.is_per_token)
+
     def tiles(self, tiling: Tiling) -> "RowTiles":
         return RowTiles(self, tiling)
 
     def tilings(self) -> tuple[Tiling, ...]:
+        tilings = self._per_token() if self.is_per_token else self._quantized() if self.quantizer else self._plain()
+        if self.masked:  # the host does not know how many rows are live, so one tiling serves for all
+            return (replace(tilings[-1], threads=tilings[-1].threads or 256, resident=1024),)
+        return tilings
+
+    def unused(self) -> set[str]:
+        needed = {
+            "up": self.gating == "separate",
+            "scales_out": self.quantizer and self.quantizer.has_scales,
+            "scale": self.quantizer and self.quantizer.takes_scale,
+            "counts": self.masked,
+        }
+        return {name for name, is_needed in needed.items() if not is_needed}
+
+    def needs_fp8(self) -> bool:
+        return bool(self.quantizer and self.quantizer.kind != "mxfp4")
+
+    def kernel(self) -> Any:
+        from rope_kernels.ops.activation.kernel import ActivationKernel
+        from rope_kernels.ops.activation.quantizing import GroupKernel, TokenKernel
+
+        return TokenKernel if self.is_per_token else GroupKernel if self.quantizer else ActivationKernel
+
+    def _plain(self) -> tuple[Tiling, ...]:
         """Four elements a thread while more threads help, then the widest accesses, and at least 8 bytes of output."""
         vector = self.widest_vector
         large = Tiling(vector, repeat=max(1, 8 // (vector * self.dtype.itemsize)))
         return (large,) if large == Tiling(min(vector, 4)) else (Tiling(min(vector, 4), capacity=3500), large)
 
-    def unused(self) -> set[str]:
-        return set() if self.gating == "separate" else {"up"}
+    def _quantized(self) -> tuple[Tiling, ...]:
+        """Likewise, but a vector does not shrink with the accesses, since a group must fit in a warp."""
+        vector = gcd(8, self.width)
+        large = Tiling(vector, repeat=max(1, 4 // vector))
+        return (large,) if vector == 4 else (Tiling(min(vector, 4), capacity=2048), large)
 
-    def kernel(self) -> Any:
-        from rope_kernels.ops.activation.kernel import ActivationKernel
+    def _per_token(self) -> tuple[Tiling, ...]:
+        """As many threads as a row can use, and for many rows a few vectors a thread."""
+        vector = gcd(16 // self.dtype.itemsize, self.width)
+        vectors = self.width // vector
+        fewest = ceil_div(vectors, MAX_THREADS)
+        fewest = fewest if fewest <= MAX_HELD else MAX_HELD // 2  # later passes need registers too
+        small, large = (self._one_row(Tiling(vector, repeat)) for repeat in (fewest, max(fewest, min(2, vectors))))
+        return (large,) if small == large else (replace(small, capacity=2048), large)
 
-        return ActivationKernel
+    def _one_row(self, tiling: Tiling) -> Tiling:
+        threads = self.tiles(tiling).threads_per_token
+        return replace(tiling, threads=threads if threads > WARP else None)
 
 
 class RowTiles:
-    """Tiles of an activation's output row."""
+    """Tiles of an activation's output row.
+
+    Attributes:
+        lanes: The neighbouring threads that hold a group of a quantizer.
+        team: The threads that must reach a row together: a warp, or a block that finds the row's scale.
+        passes: How many times a thread takes `repeat` vectors.
+    """
 
     def __init__(self, spec: ActivationSpec, tiling: Tiling) -> None:
-        self.vector, self.repeat = tiling.vector, tiling.repeat
+        self.vector, self.repeat, quantizer = tiling.vector, tiling.repeat, spec.quantizer
         self.vectors = spec.width // tiling.vector
-        self.threads_per_token = ceil_div(self.vectors, tiling.repeat)
-        self.bytes_written = tiling.repeat * tiling.vector * spec.dtype.itemsize
-        self.bytes_read = self.bytes_written * (1 if spec.gating == "plain" else 2)
+        self.lanes = quantizer.group // tiling.vector if quantizer and quantizer.group else 1
+        threads, self.team = ceil_div(self.vectors, tiling.repeat * self.lanes) * self.lanes, WARP
+        if spec.is_per_token and threads > WARP:
+            threads = self.team = min(MAX_THREADS, ceil_div(threads, WARP) * WARP)
+        elif spec.is_per_token:
+            threads = 1 << (threads - 1).bit_length()
+        self.threads_per_token, self.passes = threads, ceil_div(self.vectors, threads * tiling.repeat)
+        values = tiling.repeat * tiling.vector
+        self.bytes_written = quantizer.code_bytes(values) if quantizer else values * spec.dtype.itemsize
+        self.bytes_read = values * spec.dtype.itemsize * (1 if spec.gating == "plain" else 2)
 
-    def chunks(self, tile: Index) -> list[tuple[Index, Index]]:
-        """The first column of each of a thread's vectors, and whether that vector exists."""
-        chunks = []
+    def chunks(self, tile: Index, part: Index = 0) -> list[tuple[Index, Index]]:
+        """The first column of each of a thread's vectors in one pass, and whether that vector exists."""
+        chunks, latest = [], part if isinstance(part, int) else self.passes - 1
         for step in range(self.repeat):
-            index = tile + step * self.threads_per_token
-            always = (step + 1) * self.threads_per_token <= self.vectors
+            index = tile + (part * self.repeat + step) * self.threads_per_token
+            always = (latest * self.repeat + step + 1) * self.threads_per_token <= self.vectors
             chunks.append((index * self.vector, always or index < self.vectors))
         return chunks

@@ -1,19 +1,24 @@
-"""RoPE on the last channels of each head, as in DeepSeek V4."""
+"""The tail op's options and tensors."""
 
 from collections.abc import Mapping
+from math import gcd
 from typing import Any
 
 import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from rope_kernels.checks.tensors import Form, Indices
-from rope_kernels.checks.views import require_floats, require_shape
+from rope_kernels.checks.options import flag
+from rope_kernels.checks.tensors import Form, Heads, Indices
 from rope_kernels.configs import ConfigSource, tail_options
 from rope_kernels.ops.rope.rotary import RotaryForward, checked_rotation
-from rope_kernels.runtime import tracing
+from rope_kernels.ops.rope.spec import RopeSpec
+from rope_kernels.ops.tail import reference
+from rope_kernels.ops.tail.spec import QuantizedTailSpec, TailSpec
+from rope_kernels.quantization import layouts
+from rope_kernels.quantization.formats import Format, checked_format
+from rope_kernels.quantization.forms import scale_forms
 from rope_kernels.runtime.devices import Stream
-from rope_kernels.runtime.dispatch import Binding, function, new_like
 from rope_kernels.spec import Angles, DType, FmaOrder
 from rope_kernels.tables.frequencies import Frequencies
 
@@ -30,13 +35,16 @@ class TailRoPEForward(RotaryForward):
         max_positions: The rows of the op's own table.
         inverse: Turn by the opposite angle, as the attention output does.
         fma_order: See `RoPEForward`.
+        quantize: A `Format`, but not one with a scale per token. The outputs are then its codes and scales of what the
+            plain op would have stored, with all of a token's heads as one row.
+        round_trip: With `quantize`, the output is what those codes stand for, rounded to `dtype`.
         dtype: See `Forward`.
         alignment: See `Forward`.
         pdl: See `Forward`.
 
     Raises:
         TypeError: An option is of the wrong kind.
-        ValueError: The geometry is impossible.
+        ValueError: The geometry is impossible, or the format does not take `head_dim`.
 
     Examples:
         >>> compressed = rk.Frequencies(160_000.0, rk.YaRN(factor=16, original_max_positions=65536, amplitude=1.0))
@@ -46,6 +54,9 @@ class TailRoPEForward(RotaryForward):
         >>> x = torch.randn(4, 64, 512, dtype=torch.bfloat16)
         >>> rope.execute(x, out=x, positions=torch.arange(4))
     """
+
+    _quantize: Format | None = None
+    _round_trip = False
 
     def __init__(
         self,
@@ -57,6 +68,8 @@ class TailRoPEForward(RotaryForward):
         max_positions: int | None = None,
         inverse: bool = False,
         fma_order: FmaOrder = "cos",
+        quantize: Format | None = None,
+        round_trip: bool = False,
         dtype: torch.dtype = torch.bfloat16,
         alignment: int = 16,
         pdl: bool = True,
@@ -73,6 +86,14 @@ class TailRoPEForward(RotaryForward):
             alignment=alignment,
             pdl=pdl,
         )
+        self._quantize = checked_format(quantize, "head_dim", self._rotation.head_dim)
+        self._round_trip = flag("round_trip", round_trip)
+        if round_trip and not self._quantize:
+            raise ValueError("round_trip needs a format in quantize, got None")
+        if self._quantize and self._quantize._quantizer().is_per_token:
+            raise ValueError(f"quantize must not have a scale per token in the tail, got {quantize}")
+        if self._quantize and head_dim % 2:
+            raise ValueError(f"head_dim must be even with quantize, got {head_dim}")
 
     @classmethod
     def from_config(cls, config: ConfigSource, *, layer_type: str | None = None, **overrides: Any) -> Self:
@@ -84,6 +105,8 @@ class TailRoPEForward(RotaryForward):
         x: Tensor,
         *,
         out: Tensor,
+        scales_out: Tensor | None = None,
+        scale: Tensor | None = None,
         positions: Tensor | None = None,
         cos: Tensor | None = None,
         sin: Tensor | None = None,
@@ -93,84 +116,50 @@ class TailRoPEForward(RotaryForward):
 
         Args:
             x: `[T, num_heads, head_dim]` or `[T, num_heads * head_dim]`, with any token and head strides.
-            out: Exactly `x`, or a tensor that shares no element with any other argument.
+            out: Exactly `x`, or a tensor that shares no element with any other argument. Codes have the forms of
+                `x`, halved for FP4, and are never `x`.
+            scales_out: The scales of `[T, num_heads * head_dim]` values, in the format's layout. A round trip has none.
+            scale: For `StaticFP8` and `NVFP4`, an FP32 tensor of one element.
             positions: With `frequencies`, int32 or int64 `[T]`.
             cos: Without `frequencies`, FP32 `[T, rotary_dim / 2]`.
             sin: Likewise.
             stream: A `torch.Stream`, a `CUstream` or a handle. By default torch's current stream.
         """
-        self._execute({"x": x, "out": out, "positions": positions, "cos": cos, "sin": sin}, stream)
+        angles = {"positions": positions, "cos": cos, "sin": sin}
+        self._execute({"x": x, "out": out, "scales_out": scales_out, "scale": scale, **angles}, stream)
 
     def _options(self) -> dict[str, Any]:
-        return self._pick_options("num_heads head_dim rotary_dim frequencies max_positions inverse fma_order")
+        options = self._pick_options("num_heads head_dim rotary_dim frequencies max_positions inverse fma_order")
+        return options | {"quantize": self._quantize, "round_trip": self._round_trip}
+
+    def _modes(self) -> tuple[bool, ...]:
+        """A quantizer changes the whole head, so being in place saves it nothing."""
+        return (False,) if self._quantize else super()._modes()
+
+    def _spec(self, access: int, mode: bool) -> RopeSpec:
+        rope = vars(super()._spec(access, mode))
+        if self._quantize:
+            return QuantizedTailSpec(**rope, quantizer=self._quantize._quantizer(), round_trip=self._round_trip)
+        return TailSpec(**rope)
+
+    def _reference(self, tensors: Any) -> None:
+        reference.run(self._widest, tensors)
 
     def _tensors(self, mode: bool) -> Mapping[str, Form]:
         x, pairs = self._heads(self._q_heads, role="q"), self._rotation.pairs
+        quantizer, head_dim = self._quantize._quantizer() if self._quantize else None, self._rotation.head_dim
+        out = x.output("x", role="q_out")
+        if quantizer and not self._round_trip:
+            width = quantizer.code_bytes(head_dim)
+            vector = gcd(width, self._widest.code_access(quantizer))
+            codes = Heads(layouts.codes_dtype(quantizer), self._q_heads, width, vector=vector)
+            out = codes.output(role="q_out", option="quantize")
         return {
             "x": x,
-            "out": x.output("x", role="q_out"),
+            "out": out,
+            **scale_forms(quantizer, self._q_heads * head_dim, kept=not self._round_trip),
             "positions": Indices().only_if(self._frequencies, "the op has no frequencies, and so takes cos and sin"),
             "cos": self._angle_rows("tokens", pairs),
             "sin": self._angle_rows("tokens", pairs, role="sin"),
             **self._own_table(),
         }
-
-
-def tail_rope(
-    x: Tensor, cos: Tensor, sin: Tensor, *, out: Tensor | None = None, inverse: bool = False, pdl: bool = True
-) -> Tensor:
-    """Rotate the last channels of each head in adjacent pairs, as DeepSeek V4 does.
-
-    Args:
-        x: `[T, heads, head_dim]` or `[T, head_dim]`.
-        cos: FP32 `[T, rotary_dim / 2]`.
-        sin: Shaped like `cos`.
-        out: Exactly `x`, which touches the tail alone, or a separate tensor of its shape. By default a new one.
-        inverse: Turn by the opposite angle.
-        pdl: See `Forward`.
-
-    Returns:
-        `out`.
-
-    Raises:
-        TypeError: An argument is of the wrong kind, or `out` and `x` differ in dtype.
-        ValueError: Shapes or devices disagree, `out` overlaps an input, or a tensor requires grad.
-
-    Examples:
-        >>> x, angles = torch.randn(4, 8, 512), torch.rand(4, 32)
-        >>> torch.equal(rk.tail_rope(x, angles.cos(), angles.sin())[..., :448], x[..., :448])
-        True
-    """
-    out = new_like("x", x) if out is None else out
-    _tail_rope.call({"x": x, "cos": cos, "sin": sin, "out": out}, (inverse, pdl))
-    return out
-
-
-@function("x", {"out": ("x",)})
-def _tail_rope(views: Any, inverse: bool, pdl: bool) -> Binding:
-    x, dtype = views.x, require_floats(views.x, views.out)
-    require_floats(views.cos, views.sin)
-    require_shape(x, ("tokens", "heads", "head_dim"), ("tokens", "head_dim"))
-    require_shape(views.out, x.shape)
-    require_shape(views.cos, (x.shape[0], "rotary_dim / 2"))
-    require_shape(views.sin, views.cos.shape)
-    options = {
-        "num_heads": int(x.shape[1]) if len(x.shape) == 3 else 1,
-        "head_dim": int(x.shape[-1]),
-        "rotary_dim": 2 * int(views.cos.shape[1]),
-        "inverse": inverse,
-        "dtype": dtype,
-        "pdl": pdl,
-    }
-    return Binding("tail_rope", TailRoPEForward, options, {name: name for name in vars(views)})
-
-
-tracing.define_op(
-    "tail_rope(Tensor x, Tensor cos, Tensor sin, bool inverse) -> Tensor",
-    lambda x, cos, sin, inverse: tail_rope(x, cos, sin, inverse=inverse),
-    lambda x, *_: new_like("x", x),
-)
-tracing.define_writer(
-    "tail_rope_into(Tensor x, Tensor cos, Tensor sin, Tensor(a!) out, bool inverse) -> ()",
-    lambda x, cos, sin, out, inverse: _tail_rope.trace({"x": x, "cos": cos, "sin": sin, "out": out}, (inverse, True)),
-)

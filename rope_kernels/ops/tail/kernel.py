@@ -1,0 +1,73 @@
+"""The kernel that rotates each head's tail and quantizes the head. The plain op runs the RoPE kernel."""
+
+from functools import partial
+from typing import Any
+
+from cutlass import cute
+
+from rope_kernels.dsl.angles import AngleReader, CellAngles
+from rope_kernels.dsl.fragments import Fragment, floats, fragment, round_into
+from rope_kernels.dsl.heads import head_address
+from rope_kernels.dsl.kernel import Kernel, Thread
+from rope_kernels.dsl.largest import across_lanes, largest_of
+from rope_kernels.dsl.memory import load, offset, prefetch, store
+from rope_kernels.dsl.quantizers import Encoder
+from rope_kernels.dsl.rotation import rotate
+from rope_kernels.dsl.scales import ScaleRow
+from rope_kernels.dsl.select import both, when
+
+
+class QuantizedTailKernel(Kernel):
+    @property
+    def name(self) -> str:
+        return f"tail_{self.spec.quantizer.kind}{'_round_trip' * self.spec.round_trip}"
+
+    def work(self, arguments: Any, thread: Thread) -> None:
+        spec, tiles, quantizer, head_dim = self.spec, self.tiles, self.spec.quantizer, self.spec.rotation.head_dim
+
+        # Find the work: the same vector in each of a few heads.
+        heads, channel, cells = tiles.locate(thread.tile)
+        vectors = [fragment(spec.dtype, tiles.vector) for _ in heads]
+        columns = [head * head_dim + channel for head, _ in heads]
+        read = (channel, spec.dtype.itemsize)
+        written = read if spec.round_trip else (quantizer.code_bytes(channel), 1)
+
+        # Set up while the previous kernel still runs.
+        sources = [offset(head_address(arguments.q, thread.token, head), read) for head, _ in heads]
+        targets = [offset(head_address(arguments.q_out, thread.token, head), written) for head, _ in heads]
+        width = spec.q_heads * head_dim
+        scales = arguments.scales_out and ScaleRow(quantizer, arguments.scales_out, thread.token, width)
+        places = [scales.address(column) for column in columns if scales]
+        for source, (_, exists) in zip(sources, heads, strict=True):
+            prefetch(source, both(thread.prefetches, exists))
+        reader = AngleReader(spec.angles, tiles, arguments, thread, cells, self.tiling.guess)
+        self.handshake.wait(*sources, *targets, *places, *reader.addresses)
+
+        # Load.
+        encoder = Encoder(quantizer, arguments.scale, self.has_fp4)
+        for source, vector, (_, exists) in zip(sources, vectors, heads, strict=True):
+            load(source, vector, spec.access, exists)
+        is_live, angles = reader.read(self.handshake)
+        if scales and quantizer.layout == "tiled":
+            scales.zero_padding(thread.tokens, thread.tile, tiles.threads_per_token)
+
+        # Rotate the tail, unless this is padding, and round it as the plain op does.
+        for place, cell in enumerate(cells):
+            when(both(is_live, tiles.rotates(cell)), partial(self._rotate, vectors, place, angles[place]))
+
+        # Find each group's scale, and store.
+        results = [floats(vector) for vector in vectors]
+        steps = [encoder.step(across_lanes(largest_of(y), tiles.lanes)) for y in results]
+        for index, (y, step, (_, exists)) in enumerate(zip(results, steps, heads, strict=True)):
+            if spec.round_trip:
+                round_into(vectors[index], encoder.round_trip(y, step))
+                store(targets[index], vectors[index], spec.access, exists)
+            else:
+                store(targets[index], encoder.codes(y, step), spec.code_access(quantizer), exists)
+            if scales:
+                scales.store(places[index], columns[index], step.stored, exists)
+
+    def _rotate(self, vectors: list[Fragment], place: int, angles: CellAngles) -> None:
+        for vector in vectors:
+            cell = cute.local_tile(vector, (self.tiles.cell_size,), (place,))
+            round_into(cell, rotate(self.spec.rotation, floats(cell), angles))

@@ -1,0 +1,85 @@
+"""What the tail kernels compute, and how their threads share that."""
+
+from dataclasses import dataclass
+from math import gcd
+from typing import Any
+
+from rope_kernels.ops.rope.spec import GUESSING_THREADS_PER_SM, RopeSpec
+from rope_kernels.spec import Index, Quantizer, Tiling
+from rope_kernels.tiling import ceil_div
+
+
+@dataclass(frozen=True)
+class TailSpec(RopeSpec):
+    def unused(self) -> set[str]:
+        return super().unused() | {"scales_out", "scale"}
+
+
+@dataclass(frozen=True)
+class QuantizedTailSpec(RopeSpec):
+    """A rotation of each head's tail, and then the quantizer over the whole head.
+
+    Attributes:
+        round_trip: The output is what the codes stand for.
+    """
+
+    quantizer: Quantizer
+    round_trip: bool
+
+    @property
+    def widest_vector(self) -> int:
+        return gcd(8, self.rotation.head_dim)
+
+    def tiles(self, tiling: Tiling) -> Any:
+        return TailTiles(self, tiling)
+
+    def tilings(self) -> tuple[Tiling, ...]:
+        by_position, vector = bool(self.angles.axes), self.widest_vector
+        small = Tiling(min(vector, 4), capacity=GUESSING_THREADS_PER_SM, guess=by_position, late_release=by_position)
+        return small, Tiling(vector, repeat=min(2, self.q_heads), late_release=by_position)
+
+    def unused(self) -> set[str]:
+        needed = {"scales_out": self.quantizer.has_scales and not self.round_trip, "scale": self.quantizer.takes_scale}
+        return super().unused() | {name for name, is_needed in needed.items() if not is_needed}
+
+    def needs_fp8(self) -> bool:
+        return self.quantizer.kind != "mxfp4"
+
+    def kernel(self) -> Any:
+        from rope_kernels.ops.tail.kernel import QuantizedTailKernel
+
+        return QuantizedTailKernel
+
+
+class TailTiles:
+    """A thread has one vector in each of `repeat` heads, in the order of the channels, so a group is in one warp.
+
+    A vector is cut into cells that turn or stay as a whole. Cells are numbered from the tail's first.
+    """
+
+    def __init__(self, spec: QuantizedTailSpec, tiling: Tiling) -> None:
+        self.rotation, self.access, self.heads = spec.rotation, spec.access, spec.q_heads
+        self.vector, self.repeat = tiling.vector, tiling.repeat
+        self.lanes = (spec.quantizer.group or self.vector) // self.vector
+        self.per_head = spec.rotation.head_dim // self.vector
+        self.cell_size = gcd(self.vector, spec.rotation.rotary_dim)
+        self.rotating_cells = spec.rotation.rotary_dim // self.cell_size
+        self.threads_per_token = ceil_div(self.heads, self.repeat) * self.per_head
+        self.bytes_read = self.repeat * self.vector * spec.dtype.itemsize
+        self.bytes_written = (
+            self.bytes_read if spec.round_trip else spec.quantizer.code_bytes(self.repeat * self.vector)
+        )
+
+    def locate(self, tile: Index) -> tuple[list[tuple[Index, Index]], Index, list[Index]]:
+        """A thread's heads with whether each exists, its first channel, and its cells."""
+        first, channel = tile // self.per_head * self.repeat, tile % self.per_head * self.vector
+        heads = [
+            (first + step, step <= (self.heads - 1) % self.repeat or first + step < self.heads)
+            for step in range(self.repeat)
+        ]
+        cell = channel // self.cell_size - self.rotation.rotary_offset // self.cell_size
+        return heads, channel, [cell + step for step in range(self.vector // self.cell_size)]
+
+    def rotates(self, cell: Index) -> Index:
+        """A cell before the tail is huge on the GPU, whose indices are unsigned."""
+        return (cell >= 0) & (cell < self.rotating_cells)

@@ -1,0 +1,42 @@
+"""The small floating-point types, to and from FP32. Each rounds to nearest even, saturates, and keeps a zero's sign."""
+
+import torch
+from torch import Tensor
+
+E4M3_MAX, E2M1_MAX = 448.0, 6.0
+MANTISSA_BITS = 23
+
+
+def to_e4m3(values: Tensor) -> Tensor:
+    return values.clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)  # the cast alone overflows to NaN
+
+
+def to_e2m1(values: Tensor) -> Tensor:
+    """Two codes a byte, with the even channel's in the low nibble."""
+    magnitude = values.abs().nan_to_num(E2M1_MAX)
+    # The steps are 1/2 up to 2, then 1 up to 4, then 2. Each rule gives the least code within its own range.
+    steps = torch.minimum((2 * magnitude).round(), magnitude.round() + 2).minimum((magnitude / 2).round() + 4)
+    codes = steps.clamp(max=7).to(torch.uint8) + 8 * values.signbit().to(torch.uint8)
+    return codes[..., ::2] + 16 * codes[..., 1::2]
+
+
+def from_e2m1(pairs: Tensor) -> Tensor:
+    codes = torch.stack([pairs % 16, pairs // 16], dim=-1).flatten(-2)
+    steps = (codes % 8).float()
+    magnitude = torch.maximum(steps / 2, steps - 2).maximum(2 * (steps - 4))
+    return torch.where(codes >= 8, -magnitude, magnitude)
+
+
+def next_power_of_two(values: Tensor) -> Tensor:
+    """The least that is not below each value, which must be positive and normal, or infinite."""
+    mantissa = (1 << MANTISSA_BITS) - 1
+    return ((values.view(torch.int32) + mantissa) & ~mantissa).view(torch.float32)
+
+
+def to_ue8m0(powers: Tensor) -> Tensor:
+    return (powers.view(torch.int32) >> MANTISSA_BITS).to(torch.uint8)
+
+
+def from_ue8m0(exponents: Tensor) -> Tensor:
+    powers = (exponents.int() << MANTISSA_BITS).view(torch.float32)
+    return torch.where(exponents == 0, 2.0**-127, powers)

@@ -1,0 +1,121 @@
+"""The tensors of a quantized output, as an op declares them and as a function checks them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any, ClassVar
+
+import torch
+
+from rope_kernels import arguments
+from rope_kernels.checks.symbols import any_of
+from rope_kernels.checks.tensors import Form, Scale, Sizes
+from rope_kernels.checks.views import View, require_shape, show
+from rope_kernels.quantization import layouts
+from rope_kernels.spec import Index, Quantizer
+
+TILED_ALIGNMENT = 16
+
+
+@dataclass(frozen=True)
+class GroupScales(Form):
+    """The scales of `[tokens, width]` values, in the quantizer's layout."""
+
+    record: ClassVar[Any] = arguments.GroupScales
+    quantizer: Quantizer
+    width: int
+
+    def describe(self, view: View, sizes: Sizes) -> Sequence[Index]:
+        require_scales(self.quantizer, view, (sizes["tokens"], self.width))
+        return (view.strides[self.quantizer.is_column_major],)
+
+
+@dataclass(frozen=True)
+class ExpertGroupScales(GroupScales):
+    """The scales of `[experts, rows, width]` values."""
+
+    record = arguments.Experts
+
+    def describe(self, view: View, sizes: Sizes) -> Sequence[Index]:
+        require_scales(self.quantizer, view, (sizes["experts"], sizes["rows"], self.width))
+        return view.strides[1 + self.quantizer.is_column_major], view.strides[0]
+
+
+@dataclass(frozen=True)
+class ExpertScale(Form):
+    """One value, or one for each expert."""
+
+    record = arguments.ExpertScale
+    dtype: torch.dtype = torch.float32
+
+    def describe(self, view: View, sizes: Sizes) -> Sequence[Index]:
+        require_scale_shape(view.name, view.shape, [sizes["experts"]])
+        return (0 if prod(view.shape) == 1 else view.strides[0],)
+
+
+def scale_forms(quantizer: Quantizer | None, width: int, *, masked: bool = False, kept: bool = True) -> dict[str, Form]:
+    """`scales_out` and `scale`. `kept` is false in a round trip, whose scales are not stored."""
+    if quantizer is None:
+        return dict.fromkeys(("scales_out", "scale"), Scale().only_if(False, "quantize is None"))
+    grid = (ExpertGroupScales if masked else GroupScales)(layouts.scales_dtype(quantizer), quantizer, width)
+    return {
+        "scales_out": grid.output(option="quantize").only_if(
+            kept and quantizer.has_scales, "the format is StaticFP8" if kept else "round_trip is True"
+        ),
+        "scale": (ExpertScale() if masked else Scale()).only_if(
+            quantizer.takes_scale, "the format finds its own scales"
+        ),
+    }
+
+
+def require_scales(quantizer: Quantizer, view: View, values: Sequence[Index]) -> None:
+    """A wrong layout is the caller's error and no reason to fall back, since the GEMM would misread it too."""
+    require_shape(view, layouts.scales_shape(quantizer, values))
+    if not all(view.shape):
+        return
+    axis = len(view.shape) - 1 - quantizer.is_column_major
+    fits = any_of([view.strides[axis] == view.dtype.itemsize, view.shape[axis] == 1])
+    wanted = f"have stride 1 between its {'rows' if quantizer.is_column_major else 'columns'}"
+    if quantizer.layout == "tiled":
+        starts = [view.address, *(stride for size, stride in view.axes[:-2] if size != 1)]
+        fits = fits and view.strides[-2] == view.shape[-1] and all(start % TILED_ALIGNMENT == 0 for start in starts)
+        wanted = f"be contiguous and start on {TILED_ALIGNMENT} bytes"
+    if not fits:
+        raise ValueError(
+            f"{view.name} must {wanted} for layout={quantizer.layout!r}, got {view.layout}: "
+            "the format's allocate() makes one"
+        )
+
+
+def require_scale_shape(name: str, shape: Sequence[Index], experts: Sequence[Index]) -> None:
+    if prod(shape) != 1 and not (experts and tuple(shape) == tuple(experts)):
+        each = f", or shape {show(experts)}" if experts else ""
+        raise ValueError(f"{name} must have one element{each}, got shape {show(shape)}")
+
+
+def require_codes(quantizer: Quantizer | None, out: View, values: Sequence[Index]) -> None:
+    """That `out` can take a result of that shape: its codes, or with no quantizer the result itself."""
+    if quantizer:
+        require_dtype("out", out, layouts.codes_dtype(quantizer))
+    require_shape(out, layouts.codes_shape(quantizer, values) if quantizer else values)
+
+
+def require_quantized(quantizer: Quantizer | None, views: Any, values: Sequence[Index], *, kept: bool = True) -> None:
+    """All that a function checks of `scales_out` and `scale`, for values of that shape."""
+    for name, form in scale_forms(quantizer, 0, kept=kept).items():
+        view = getattr(views, name)
+        if view and form.refused:
+            raise ValueError(f"{name} must be None when {form.refused}, got a Tensor")
+        if not form.refused:
+            require_dtype(name, view, form.dtype)
+    if quantizer and views.scales_out:
+        require_scales(quantizer, views.scales_out, values)
+    if views.scale:
+        require_scale_shape("scale", views.scale.shape, values[:-2])
+
+
+def require_dtype(name: str, tensor: Any, dtype: object) -> None:
+    if not isinstance(tensor, (View, torch.Tensor)):
+        raise TypeError(f"{name} must be a torch.Tensor, got {'None' if tensor is None else type(tensor).__name__}")
+    if tensor.dtype != dtype:
+        raise TypeError(f"{name} must have dtype {dtype}, got {tensor.dtype}")
