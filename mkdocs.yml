@@ -10,6 +10,7 @@ nav:
   - sglang.md
   - transformers.md
   - configs.md
+  - quantization.md
   - activations.md
   - migration.md
   - examples.md

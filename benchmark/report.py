@@ -13,7 +13,14 @@ from benchmark.workload import COPY, HUGE, OURS, WITHOUT_PDL
 
 ROOT = Path(__file__).parents[1]
 HEADLINE = re.compile(r"(?<=<!-- headline -->\n).*(?=\n<!-- /headline -->)", re.DOTALL)
-TITLES = {"rope": "RoPE", "vision": "Vision RoPE", "tail": "Tail RoPE", "activation": "Activations", "fused": "Fused"}
+TITLES = {
+    "rope": "RoPE",
+    "vision": "Vision RoPE",
+    "tail": "Tail RoPE",
+    "activation": "Activations",
+    "fused": "Fused",
+    "quantized": "Quantized",
+}
 
 
 def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
@@ -38,6 +45,8 @@ def headline(cases: Sequence[Case]) -> str:
         ("Tail RoPE, DeepSeek-V4.1", "query TP1 64x512, compressed", (1, 16384)),
         ("`silu_and_mul`, width 28672", "silu_and_mul 28672", (1, 16384)),
         ("`situ_and_mul`, width 3072", "situ_and_mul 3072", (1, 16384)),
+        ("`silu_and_mul` to FP8, width 18432", "SiLU to FP8/128, columns, 18432", (1, 16384)),
+        ("The same for 32 masked experts, width 2048", "masked SiLU to FP8/128, 32x512x2048", (1, 16384)),
     ]:
         for case in (case for case in targets.named(cases, label) if case.tokens in sizes):
             vllm = ratio(case.speedup(over="vLLM")) if "vLLM" in case.warm else ""
@@ -78,6 +87,13 @@ def below_copy(cases: Sequence[Case]) -> str:
         for case in targets.below_copy(cases)
     ]
     return table(["Suite", "Case", "Tokens", "Of a copy", "Against the fastest peer"], rows)
+
+
+def quantized_against_copy(cases: Sequence[Case]) -> str:
+    rows = []
+    for label, group in groupby((case for case in cases if case.suite == "quantized"), lambda case: case.label):
+        rows.append([label, *(f"{case.speedup(over=COPY):.0%}" for case in group if case.tokens >= 1024)])
+    return table(["Tokens", 1024, 4096, 16384], rows)
 
 
 def between_gemms(cases: Sequence[Case]) -> str:
@@ -188,6 +204,7 @@ def page(runs: dict[str, dict[str, Any]], cases: Sequence[Case], host: dict[str,
         targets=table(["Target", "Measured", ""], verdicts),
         losses=losses(cases),
         below_copy=below_copy(cases),
+        quantized=quantized_against_copy(cases),
         gemms=between_gemms(cases),
         host=host_calls(host),
         many_calls=host["many_calls"]["calls"],

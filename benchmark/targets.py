@@ -11,6 +11,11 @@ NOISE = 0.98
 LARGE_BYTES = 32e6
 LLAMA, QWEN = "Llama-3.1-8B 32/8x128", "Qwen3-8B 32/8x128"
 
+
+def labelled(start: str) -> Callable[[Case], bool]:
+    return lambda case: case.label.startswith(start)
+
+
 GROUPS: dict[str, tuple[Callable[[Case], bool], float | None]] = {
     "RoPE": (lambda case: case.suite == "rope", 1.07),
     "RoPE, where SGLang ran": (lambda case: case.suite == "rope" and "SGLang" in case.warm, 1.07),
@@ -19,6 +24,16 @@ GROUPS: dict[str, tuple[Callable[[Case], bool], float | None]] = {
     "SiLU and GELU gates": (lambda case: case.label.split()[0] in COMMON_GATES, 1.03),
     "Other activations": (lambda case: case.suite == "activation" and case.label.split()[0] not in COMMON_GATES, 1.25),
     "Norm + RoPE + cache": (lambda case: case.suite == "fused", None),
+    "SiLU to FP8 in groups of 128": (labelled("SiLU to FP8/128, columns"), 1.08),
+    "SiLU to FP8 with packed scales": (labelled("SiLU to FP8/128, packed"), 1.15),
+    "Masked SiLU to FP8": (labelled("masked"), 1.15),
+    "SiTU to FP8": (labelled("situ to FP8"), 1.4),
+    "SiLU to FP8 per token": (labelled("SiLU to FP8 per token"), 1.25),
+    "SiLU to static FP8": (labelled("SiLU to static"), 1.05),
+    "SiLU to MXFP8": (labelled("SiLU to MXFP8"), 1.05),
+    "Inverse tail to FP8": (labelled("inverse tail"), 1.05),
+    "FP8 round trip": (labelled("FP8 round trip"), 1.05),
+    "FP4 round trip": (labelled("FP4 round trip"), 2),
 }
 
 
@@ -44,8 +59,12 @@ def named(cases: Sequence[Case], label: str, low: int = 1, high: float = float("
     return [case for case in cases if case.label == label and low <= case.tokens <= high]
 
 
+def large(cases: Sequence[Case], *, quantized: bool) -> list[Case]:
+    return [case for case in cases if case.bytes >= LARGE_BYTES and (case.suite == "quantized") == quantized]
+
+
 def below_copy(cases: Sequence[Case], share: float = 0.97) -> list[Case]:
-    return [case for case in cases if case.bytes >= LARGE_BYTES and case.speedup(over=COPY) < share]
+    return [case for case in large(cases, quantized=False) if case.speedup(over=COPY) < share]
 
 
 def gemm_excess(case: Case) -> float:
@@ -70,8 +89,10 @@ def verdicts(cases: Sequence[Case]) -> Iterator[Verdict]:
         yield _at_least(f"{what}, against vLLM", target, [case.speedup(over="vLLM") for case in chosen])
     fused = [case.speedup(over=COPY) for case in named(cases, QWEN, low=4096)]
     yield _at_least("Fused 32/8 × 128 from 4096 tokens, against a copy", 0.95, fused)
-    large, slow = sum(case.bytes >= LARGE_BYTES for case in cases), len(below_copy(cases))
-    yield Verdict("32 MB or more to move: 97% of a copy", f"{large - slow} of {large} cases", not slow)
+    total, slow = len(large(cases, quantized=False)), len(below_copy(cases))
+    yield Verdict("32 MB or more to move, unquantized: 97% of a copy", f"{total - slow} of {total} cases", not slow)
+    in_fp8 = [case.speedup(over=COPY) for case in large(cases, quantized=True) if "FP8" in case.label]
+    yield _at_least("32 MB or more to move, in FP8, against a copy", 0.95, in_fp8)
     pairs = zip(
         *(named(cases, f"query TP1 64x512, {kind}", low=4096) for kind in ("compressed", "in place")), strict=True
     )

@@ -23,7 +23,7 @@ WORKLOADS = [
     ),
     *(
         InverseTail(label=f"inverse tail to FP8/128, {each.layout}, 64x512", format=each, heads=64, head_dim=512)
-        for each in (COLUMNS, PACKED)
+        for each in (rk.FP8(power_of_two=True, layout="columns"), PACKED)
     ),
     RoundTrip(label="FP8 round trip, 1x512", format=rk.FP8(32, power_of_two=True, floor=1e-4), heads=1, head_dim=512),
     RoundTrip(label="FP4 round trip, 32x128", format=rk.MXFP4(), heads=32, head_dim=128),

@@ -60,6 +60,23 @@ def activate(name: str, x: Tensor, out: Tensor, **options: Any) -> Tensor:
     return out
 
 
+def activate_quantized(
+    name: str,
+    quantize: rk.Format,
+    x: Tensor,
+    out: Tensor,
+    scales_out: Tensor | None = None,
+    *,
+    scale: Tensor | None = None,
+    counts: Tensor | None = None,
+    **options: Any,
+) -> None:
+    """For a gated activation."""
+    geometry = {"width": x.shape[-1] // 2, "quantize": quantize, "masked": counts is not None}
+    op = prepared(rk.ActivationForward, x, name=name, **geometry, **options)
+    op.execute(x, out=out, scales_out=scales_out, scale=scale, counts=counts)
+
+
 def rotate_patches(q: Tensor, k: Tensor, q_out: Tensor, k_out: Tensor, freqs_cis: Tensor, **options: Any) -> None:
     _, heads, head_dim = q.shape
     op = prepared(rk.VisionRoPEForward, q, num_heads=heads, head_dim=head_dim, **options)

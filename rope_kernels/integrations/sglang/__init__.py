@@ -7,7 +7,7 @@ from functools import partial
 from rope_kernels.integrations.engines.seams import Hook, install, switched_on
 
 # Each is a module of this package, with a `SEAM`.
-SEAMS = ("prologue", "rope", "mrope", "vision", "activations")
+SEAMS = ("prologue", "rope", "mrope", "vision", "activations", "quantizers")
 
 installed: list[str] = []
 _registered = False

@@ -4,7 +4,7 @@ from rope_kernels.integrations.engines.seams import install, switched_on
 from rope_kernels.integrations.vllm.wrapping import wrap
 
 # Each is a module of this package, with a `SEAM`.
-SEAMS = ("prologue", "rope", "mrope", "mla_rope", "norm_rope", "moonvit", "vision", "activations")
+SEAMS = ("prologue", "rope", "mrope", "mla_rope", "norm_rope", "moonvit", "vision", "activations", "quantizers")
 
 installed: list[str] = []
 _registered = False

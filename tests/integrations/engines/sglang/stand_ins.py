@@ -3,6 +3,7 @@
 Import this before SGLang.
 """
 
+import importlib
 import sys
 from collections import Counter
 
@@ -80,6 +81,8 @@ def _take_cuda_paths():
     _kernel(mrope, "triton_mrope_fused", _mrope)
     _kernel(qk_norm, "fused_inplace_qknorm", _qk_norm)
     _kernel(memory_pool, "store_cache", _store_cache)
+    quantizer = importlib.import_module("sglang.kernels.ops.quantization.per_token_group_quant")
+    _kernel(quantizer, "_per_token_group_quant_custom_op", lambda **_: None)
     for name in ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"):
         _kernel(activation, name, _activation(name))
 

@@ -82,6 +82,8 @@ def _define_kernels():
     _kernel("static_scaled_fp8_quant", _quantize)
     _kernel("reshape_and_cache_flash", _write_cache, "_C_cache_ops")
     _kernel("fused_qk_norm_rope", lambda *_: None)
+    for name in ("silu_and_mul_quant", "silu_and_mul_per_block_quant", "persistent_masked_m_silu_mul_quant"):
+        _kernel(name, lambda *_: None)
     for name in {*oracle.GATED, *oracle.PLAIN} - {"swiglustep_and_mul"}:
         _kernel(name, _activation(name))
 

@@ -63,7 +63,7 @@ def test_the_plugin_is_off_unless_asked_for(qwen3):
 
 def test_one_line_says_what_was_swapped(qwen3):
     (line,) = qwen3["on"]["default"]["log"]
-    assert "swapped: prologue, rope, mrope, mla_rope, norm_rope, moonvit, vision, activations." in line
+    assert "swapped: prologue, rope, mrope, mla_rope, norm_rope, moonvit, vision, activations, quantizers." in line
     assert "3 Qwen3Attention fused" in line
 
 
@@ -99,7 +99,7 @@ attention.unified_kv_cache_update = attention.unified_kv_cache_update_fake
     prologue, moonvit, summary = run["log"]
     assert "unified_kv_cache_update has changed" in prologue
     assert "'moonvit'" in moonvit
-    assert "swapped: rope, mrope, mla_rope, norm_rope, vision, activations." in summary
+    assert "swapped: rope, mrope, mla_rope, norm_rope, vision, activations, quantizers." in summary
     assert run["ours"] == {"rope": 3 * PASSES, "activation": 3 * PASSES}
     assert run["tokens"] == qwen3["off again"]["eager"]["tokens"]
 

@@ -1,0 +1,51 @@
+"""SiLU fused with the FP8 quantizer, which `DenseSiluAndMulQuant` and DeepGEMM's masked experts call."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from sglang.kernels.ops.quantization.per_token_group_quant import _allocate_outputs
+from torch import Tensor
+
+import rope_kernels as rk
+from rope_kernels.integrations.engines.calls import activate_quantized
+from rope_kernels.integrations.engines.seams import Seam, instead
+
+_fp8 = cache(rk.FP8)
+
+
+def silu_and_mul_quant(
+    input: Tensor,
+    *,
+    fuse_silu_and_mul: bool,
+    group_size: int = 128,
+    scale_ue8m0: bool = False,
+    column_major_scales: bool = False,
+    masked_m: Tensor | None = None,
+    expected_m: int | None = None,
+    silu_and_mul_mode: str = "legacy",
+) -> tuple[Tensor, Tensor]:
+    """Any other argument of SGLang's is a `TypeError`, which leaves the call to it. `expected_m` is only a hint."""
+    if not column_major_scales or silu_and_mul_mode not in ("legacy", "dense"):
+        raise ValueError(f"DeepGEMM's forms alone are served, got {column_major_scales=} and {silu_and_mul_mode=}")
+    quantize = _fp8(group_size, power_of_two=scale_ue8m0, layout="packed" if scale_ue8m0 else "columns")
+    codes, scales = _allocate_outputs(input, group_size, torch.float8_e4m3fn, scale_ue8m0, True, True)
+    rounds = silu_and_mul_mode == "legacy"
+    activate_quantized("silu_and_mul", quantize, input, codes, scales, counts=masked_m, round_activation=rounds)
+    return codes, scales
+
+
+_fused = instead(silu_and_mul_quant)
+
+
+def _quantize(theirs: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The same function is SGLang's plain quantizer, which stays."""
+    return _fused(theirs, *args, **kwargs) if kwargs.get("fuse_silu_and_mul") else theirs(*args, **kwargs)
+
+
+_MODULE = "sglang.kernels.ops.quantization.per_token_group_quant"
+SEAM = Seam(
+    {f"{_MODULE}.per_token_group_quant": _quantize},
+    sources={f"{_MODULE}:per_token_group_quant": "29b6ff92", f"{_MODULE}:_allocate_outputs": "d33f653b"},
+)
