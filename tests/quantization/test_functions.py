@@ -1,6 +1,7 @@
 """The one-call functions with a format or counts, eager and under torch.compile."""
 
 import pickle
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -74,11 +75,12 @@ def test_a_formula_keeps_a_scale_of_its_own(device):
     assert_same(stretched(x, scale=4.0, quantize=MXFP8), MXFP8.quantize(x * 4))
 
 
-@pytest.mark.filterwarnings("ignore:rope_kernels")
 def test_what_the_kernels_do_not_serve_runs_in_torch(device, monkeypatch):
-    monkeypatch.setattr(dispatch, "_warned", set())
     for x in (random(128, 6, device=device).T, random(6, 128, device=device).double()):
-        assert_same(rk.relu_squared(x, quantize=COLUMNS), COLUMNS.quantize(x.relu().square().contiguous()))
+        monkeypatch.setattr(dispatch, "_warned", set())
+        with pytest.warns(match="falls back to plain PyTorch") if device == "cuda" else nullcontext():
+            outputs = rk.relu_squared(x, quantize=COLUMNS)
+        assert_same(outputs, COLUMNS.quantize(x.relu().square().contiguous()))
 
 
 @over(

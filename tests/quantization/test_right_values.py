@@ -157,7 +157,7 @@ def test_a_gemm_reads_the_output(fmt):
     sizes = torch.rand(rows, 1, 1, device="cuda") * torch.rand(rows, 2 * width // 128, 1, device="cuda") * 8
     x = (torch.randn(rows, 2 * width // 128, 128, device="cuda") * sizes).flatten(1).bfloat16()
     weight = torch.randn(outputs, width, device="cuda").to(torch.float8_e4m3fn)
-    scale = torch.tensor(0.25, device="cuda") if fmt == rk.StaticFP8() else None
+    scale = rk.silu_and_mul(x).float().abs().max() / 448 if fmt == rk.StaticFP8() else None
     codes, scales = rk.silu_and_mul(x, quantize=fmt, scale=scale)
     shape = {rk.StaticFP8(): (), COLUMNS: (outputs // 128, width // 128)}.get(fmt, (outputs, 1))
     weight_scales = torch.ones(shape, device="cuda").t()
