@@ -8,7 +8,8 @@ from rope_kernels.ops.activation.language import Formula, Gating
 from rope_kernels.spec import Index, Quantizer, Spec, Tiling
 from rope_kernels.tiling import MAX_THREADS, WARP, ceil_div
 
-# The most vectors of a row that a thread keeps in registers while the row's scale is found.
+# The most vectors of a row that a thread keeps in registers while the row's scale is found. A longer row keeps half
+# as many, since its further passes need registers too.
 MAX_HELD = 8
 
 
@@ -40,7 +41,10 @@ class ActivationSpec(Spec):
         return RowTiles(self, tiling)
 
     def tilings(self) -> tuple[Tiling, ...]:
-        tilings = self._per_token() if self.is_per_token else self._quantized() if self.quantizer else self._plain()
+        if self.quantizer is None:
+            tilings = self._plain()
+        else:
+            tilings = self._per_token() if self.is_per_token else self._quantized(self.quantizer)
         if self.masked:  # the host does not know how many rows are live, so one tiling serves for all
             return (replace(tilings[-1], threads=tilings[-1].threads or 256, resident=1024),)
         return tilings
@@ -69,20 +73,27 @@ class ActivationSpec(Spec):
         large = Tiling(vector, repeat=max(1, 8 // (vector * self.dtype.itemsize)))
         return (large,) if large == Tiling(min(vector, 4)) else (Tiling(min(vector, 4), capacity=3500), large)
 
-    def _quantized(self) -> tuple[Tiling, ...]:
+    def _quantized(self, quantizer: Quantizer) -> tuple[Tiling, ...]:
         """Likewise, but a vector does not shrink with the accesses, since a group must fit in a warp."""
         vector = gcd(8, self.width)
         large = Tiling(vector, repeat=max(1, 4 // vector))
-        return (large,) if vector == 4 else (Tiling(min(vector, 4), capacity=2048), large)
+        if vector == 4:
+            return (large,)
+        # With packed scales, and with FP4's longer arithmetic, more threads stop helping sooner.
+        small = Tiling(min(vector, 4), capacity=500 if quantizer.is_fp4 or quantizer.layout == "packed" else 3500)
+        if quantizer.is_fp4:
+            return small, replace(large, capacity=8192), replace(large, repeat=2)
+        return small, large
 
     def _per_token(self) -> tuple[Tiling, ...]:
-        """As many threads as a row can use, and for many rows a few vectors a thread."""
+        """As many threads as a row can use. But many short rows are faster in a warp each, which needs no barrier."""
         vector = gcd(16 // self.dtype.itemsize, self.width)
         vectors = self.width // vector
-        fewest = ceil_div(vectors, MAX_THREADS)
-        fewest = fewest if fewest <= MAX_HELD else MAX_HELD // 2  # later passes need registers too
-        small, large = (self._one_row(Tiling(vector, repeat)) for repeat in (fewest, max(fewest, min(2, vectors))))
-        return (large,) if small == large else (replace(small, capacity=2048), large)
+        if vectors <= 2 * WARP:
+            small, large = Tiling(min(vector, 4), capacity=500), Tiling(vector, ceil_div(vectors, WARP))
+            return self._one_row(small), self._one_row(large)
+        repeat = ceil_div(vectors, MAX_THREADS)
+        return (self._one_row(Tiling(vector, repeat if repeat <= MAX_HELD else MAX_HELD // 2)),)
 
     def _one_row(self, tiling: Tiling) -> Tiling:
         threads = self.tiles(tiling).threads_per_token

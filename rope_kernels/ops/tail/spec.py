@@ -1,10 +1,10 @@
 """What the tail kernels compute, and how their threads share that."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd
 from typing import Any
 
-from rope_kernels.ops.rope.spec import GUESSING_THREADS_PER_SM, RopeSpec
+from rope_kernels.ops.rope.spec import RopeSpec
 from rope_kernels.spec import Index, Quantizer, Tiling
 from rope_kernels.tiling import ceil_div
 
@@ -34,9 +34,10 @@ class QuantizedTailSpec(RopeSpec):
         return TailTiles(self, tiling)
 
     def tilings(self) -> tuple[Tiling, ...]:
+        """Short vectors and a guess of the positions, then the widest, then two heads for one read of the angles."""
         by_position, vector = bool(self.angles.axes), self.widest_vector
-        small = Tiling(min(vector, 4), capacity=GUESSING_THREADS_PER_SM, guess=by_position, late_release=by_position)
-        return small, Tiling(vector, repeat=min(2, self.q_heads), late_release=by_position)
+        small, wide = Tiling(min(vector, 4), capacity=200, guess=by_position), Tiling(vector, late_release=by_position)
+        return (small, wide) if self.q_heads == 1 else (small, replace(wide, capacity=2048), replace(wide, repeat=2))
 
     def unused(self) -> set[str]:
         needed = {"scales_out": self.quantizer.has_scales and not self.round_trip, "scale": self.quantizer.takes_scale}
