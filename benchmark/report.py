@@ -58,7 +58,8 @@ def headline(cases: Sequence[Case]) -> str:
 def summary(cases: Sequence[Case]) -> str:
     rows = []
     for name, (belongs, _) in targets.GROUPS.items():
-        group = list(filter(belongs, cases))
+        if not (group := list(filter(belongs, cases))):
+            continue
         spans = [
             (mean_speedup(group, each), min(case.speedup(each) for case in group)) for each in ("gpu", "warm", "cold")
         ]
@@ -93,7 +94,13 @@ def quantized_against_copy(cases: Sequence[Case]) -> str:
     rows = []
     for label, group in groupby((case for case in cases if case.suite == "quantized"), lambda case: case.label):
         rows.append([label, *(f"{case.speedup(over=COPY):.0%}" for case in group if case.tokens >= 1024)])
-    return table(["Tokens", 1024, 4096, 16384], rows)
+    return (
+        table(["Tokens", 1024, 4096, 16384], rows) if rows else "**This suite has no results, so no speed is claimed.**"
+    )
+
+
+def timed_suites(cases: Sequence[Case]) -> dict[str, str]:
+    return {suite: TITLES[suite] for suite in dict.fromkeys(case.suite for case in cases)}
 
 
 def between_gemms(cases: Sequence[Case]) -> str:
@@ -118,7 +125,7 @@ def between_gemms(cases: Sequence[Case]) -> str:
 
 def replays(cases: Sequence[Case]) -> str:
     rows = []
-    for suite, title in TITLES.items():
+    for suite, title in timed_suites(cases).items():
         smallest = [
             next(group)
             for _, group in groupby((case for case in cases if case.suite == suite), lambda case: case.label)
@@ -181,7 +188,7 @@ def scaling(cases: Sequence[Case]) -> str:
 
 def every_case(cases: Sequence[Case]) -> str:
     sections = []
-    for suite, title in TITLES.items():
+    for suite, title in timed_suites(cases).items():
         members = [case for case in cases if case.suite == suite and case.tokens != HUGE]
         rows = []
         for label, group in groupby(members, lambda case: case.label):
@@ -195,7 +202,7 @@ def every_case(cases: Sequence[Case]) -> str:
 
 def page(runs: dict[str, dict[str, Any]], cases: Sequence[Case], host: dict[str, Any], decode: dict[str, Any]) -> str:
     judged = [*targets.verdicts(cases), *targets.host_verdicts(host)]
-    verdicts = [[each.target, each.measured, "met" if each.met else "**missed**"] for each in judged]
+    verdicts = [[each.target, each.measured, {True: "met", False: "**missed**", None: ""}[each.met]] for each in judged]
     left_out = {(case.suite, case.label, *reason): None for case in cases for reason in case.left_out.items()}
     return Template(Path(__file__).with_name("performance.template.md").read_text(encoding="utf-8")).substitute(
         runs=provenance(runs | {"host": host["run"]}),
@@ -242,8 +249,8 @@ def main() -> None:
     for path, text in written.items():
         path.write_text(text, encoding="utf-8")
     _, cases = results.load(results.CURRENT)
-    for suite, label in plots.PLOTTED.items():
-        plots.draw(targets.named(cases, label, high=16384), ROOT / "docs" / "plots" / f"{suite}.png")
+    for suite in timed_suites(cases):
+        plots.draw(targets.named(cases, plots.PLOTTED[suite], high=16384), ROOT / "docs" / "plots" / f"{suite}.png")
 
 
 if __name__ == "__main__":

@@ -90,8 +90,8 @@ def save(path: Path, run: dict[str, Any], cases: list[dict[str, Any]]) -> None:
 
 
 def load(folder: Path) -> tuple[dict[str, dict[str, Any]], list[Case]]:
-    """Each op's run, and all their cases."""
-    stored = {suite: read(folder, suite) for suite in SUITES}
+    """The run of each suite that has been timed, and all their cases."""
+    stored = {suite: read(folder, suite) for suite in SUITES if (folder / f"{suite}.json").exists()}
     cases = [Case(**case) for each in stored.values() for case in each["cases"]]
     return {suite: each["run"] for suite, each in stored.items()}, cases
 

@@ -52,7 +52,7 @@ HOST_CALLS = [
 class Verdict(NamedTuple):
     target: str
     measured: str
-    met: bool
+    met: bool | None
 
 
 def named(cases: Sequence[Case], label: str, low: int = 1, high: float = float("inf")) -> list[Case]:
@@ -74,10 +74,11 @@ def gemm_excess(case: Case) -> float:
 
 
 def verdicts(cases: Sequence[Case]) -> Iterator[Verdict]:
-    yield _at_least("Every case against its fastest peer", NOISE, [case.speedup() for case in cases])
+    yield _at_least("Every timed case against its fastest peer", NOISE, [case.speedup() for case in cases])
     for name, (belongs, target) in GROUPS.items():
         if target:
-            yield _at_least(f"{name}: geometric mean", target, [mean_speedup(filter(belongs, cases))])
+            group = list(filter(belongs, cases))
+            yield _at_least(f"{name}: geometric mean", target, [mean_speedup(group)] if group else [])
     for what, target, chosen in [
         ("RoPE 32/8 × 128 up to 32 tokens", 2.5, named(cases, LLAMA, high=32)),
         ("RoPE 32/8 × 128 from 4096 tokens", 1.75, named(cases, LLAMA, low=4096)),
@@ -102,6 +103,8 @@ def verdicts(cases: Sequence[Case]) -> Iterator[Verdict]:
 
 
 def _at_least(what: str, target: float, ratios: Sequence[float]) -> Verdict:
+    if not ratios:
+        return Verdict(f"{what}: {target:g}×", "Not timed", None)
     return Verdict(
         f"{what}: {target:g}×", f"{min(ratios):.3f}×{' at worst' * (len(ratios) > 1)}", min(ratios) >= target
     )

@@ -93,6 +93,11 @@ def test_an_op_keeps_its_format(geometry):
         geometry.call(3, "cpu", op=copy.prepare("cpu")).check()
 
 
+@rk.activation
+def shifted(m, x, *, by=1.0):
+    return x + by
+
+
 def quantizing_layer(x, counts, angles, scale):
     """Outputs that the functions allocate, in every layout, with a format made inside the graph too."""
     y = x * 2
@@ -101,6 +106,7 @@ def quantizing_layer(x, counts, angles, scale):
         *rk.silu_and_mul(y, quantize=COLUMNS),
         *rk.gelu_new(y[:, 128:], quantize=FORMATS["fp8-packed"]),
         *rk.tail_rope(y.unflatten(1, (4, 128)), angles, angles, quantize=FORMATS["nvfp4-tiled"], scale=scale),
+        *shifted(y, by=2.0, quantize=rk.FP8(None)),
         rk.situ_and_mul(y, quantize=rk.StaticFP8(), scale=scale, beta=4.0)[0],
         rk.silu_and_mul(y.unflatten(0, (2, -1)), quantize=COLUMNS, counts=counts)[1],
         rk.tail_rope(y, angles, angles, quantize=rk.MXFP4(), round_trip=True),
@@ -114,7 +120,7 @@ def test_compiled_equals_eager_with_no_copy(dynamic, fresh_dynamo, functionaliza
         return (random(tokens, 512, device=device), counts, angles, scale_for(rk.NVFP4(), device)), []
 
     code = assert_as_eager(quantizing_layer, make, dynamic)
-    assert code.count("torch.ops.rope_kernels.write.default(") == 7
+    assert code.count("torch.ops.rope_kernels.write.default(") == 8
     assert_no_copy(code)
 
 
