@@ -57,7 +57,10 @@ class Declaration:
                 require_tensor(name, None)
         if sizes["tokens"]:
             for name, view in views.items():
-                needed = self.forms[name].alignment(view, alignment)
+                form = self.forms[name]
+                needed = form.alignment(view, alignment)
                 if view.end is not None and view.address % needed:
-                    raise AlignmentError.of(f"the address of {view.name}", needed, concrete(view.address))
+                    raise AlignmentError.of(
+                        f"the address of {view.name}", needed, concrete(view.address), form.narrowing
+                    )
         return CheckedCall(sizes["tokens"], views, records)

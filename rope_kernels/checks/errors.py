@@ -35,8 +35,8 @@ class AlignmentError(LayoutError):
     """A lower `alignment=` would accept this tensor."""
 
     @classmethod
-    def of(cls, what: str, needed: int, value: int) -> "AlignmentError":
+    def of(cls, what: str, needed: int, value: int, narrowing: int = 1) -> "AlignmentError":
         return cls(
             f"{what} must be a multiple of {needed} bytes, got {value}: "
-            f"align the tensor, or construct the op with alignment={max(2, gcd(needed, value))}"
+            f"align the tensor, or construct the op with alignment={max(2, gcd(needed, value) * narrowing)}"
         )

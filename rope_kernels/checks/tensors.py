@@ -30,6 +30,7 @@ class Form(ABC):
 
     Attributes:
         vector: Elements that the kernel accesses at a time, which its address and strides must allow.
+        narrowing: How many times narrower its accesses are than `alignment`, as those of codes are.
         role: Its name in the kernel and the torch backend, if not its own.
         written: It is an output.
         replaces: The inputs that this output may be.
@@ -45,6 +46,7 @@ class Form(ABC):
     dtype: torch.dtype | tuple[torch.dtype, ...]
     _: KW_ONLY
     vector: int = 1
+    narrowing: int = 1
     role: str = ""
     written: bool = False
     replaces: tuple[str, ...] = ()
@@ -85,7 +87,8 @@ class Form(ABC):
         if all(view.shape):
             for size, stride in view.axes[:-1]:
                 if not any_of([stride % needed == 0, size == 1]):
-                    raise AlignmentError.of(f"each stride of {view.name} ({view.layout})", needed, concrete(stride))
+                    what = f"each stride of {view.name} ({view.layout})"
+                    raise AlignmentError.of(what, needed, concrete(stride), self.narrowing)
         return self.record(view.address, *words)
 
     def alignment(self, view: View, most: int) -> int:

@@ -32,8 +32,11 @@ class Format(ABC):
         """Zeroed codes and scales for values of that shape. The scales of `StaticFP8` are `None`.
 
         Raises:
+            TypeError: The shape is no sequence.
             ValueError: The shape has neither two axes nor three, or a width that the format does not take.
         """
+        if not isinstance(shape, Sequence):
+            raise TypeError(f"shape must be a sequence of sizes, got {shape!r}")
         quantizer = self._for_shape("shape", shape)
         codes = torch.zeros(layouts.codes_shape(quantizer, shape), dtype=layouts.codes_dtype(quantizer), device=device)
         return codes, layouts.new_scales(quantizer, shape, device, zeroed=True)
@@ -60,8 +63,10 @@ class Format(ABC):
         return codes.contiguous(), scales
 
     def dequantize(self, codes: Tensor, scales: Tensor | None, scale: Tensor | None = None) -> Tensor:
-        """The FP32 values that codes and scales stand for. Errors are those of `quantize`."""
+        """The FP32 values that codes and scales stand for. Codes may be by head. Errors are those of `quantize`."""
         require_dtype("codes", codes, layouts.codes_dtype(self._quantizer()))
+        if codes.dim() == 3 and isinstance(scales, Tensor) and scales.dim() == 2:
+            return torch.unflatten(self.dequantize(codes.flatten(1), scales, scale), 1, (codes.shape[1], -1))
         shape = (*codes.shape[:-1], *(width * (1 + self._quantizer().is_fp4) for width in codes.shape[-1:]))
         quantizer = self._for_shape("codes", shape)
         self._require_scale(scale, codes)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import prod
+from math import gcd, prod
 from typing import Any, ClassVar
 
 import torch
@@ -12,7 +12,7 @@ from rope_kernels.checks.symbols import any_of
 from rope_kernels.checks.tensors import Form, Scale, Sizes
 from rope_kernels.checks.views import View, require_shape, show
 from rope_kernels.quantization import layouts
-from rope_kernels.spec import Index, Quantizer
+from rope_kernels.spec import Index, Quantizer, Spec
 
 TILED_ALIGNMENT = 16
 
@@ -51,6 +51,13 @@ class ExpertScale(Form):
     def describe(self, view: View, sizes: Sizes) -> Sequence[Index]:
         require_scale_shape(view.name, view.shape, [sizes["experts"]])
         return (0 if prod(view.shape) == 1 else view.strides[0],)
+
+
+def codes_form(rows: Form, spec: Spec, quantizer: Quantizer, width: int) -> Form:
+    """`rows` of codes as an output, where `width` values run without a gap."""
+    access = spec.code_access(quantizer)
+    vector = gcd(quantizer.code_bytes(width), access)
+    return rows.output(vector=vector, narrowing=spec.access // access, option="quantize")
 
 
 def scale_forms(quantizer: Quantizer | None, width: int, *, masked: bool = False, kept: bool = True) -> dict[str, Form]:

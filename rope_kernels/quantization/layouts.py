@@ -60,7 +60,7 @@ def read(quantizer: Quantizer, scales: Tensor, values: Sequence[int]) -> Tensor:
     """The `[..., rows, G]` scales of values of that shape."""
     groups = quantizer.groups(values[-1])
     if quantizer.layout == "tiled":
-        tiles, index = _tiles(scales, values[-2])
+        tiles, index = _tiles(scales.contiguous(), values[-2])
         return tiles[index].flatten(-2)[..., :groups]
     return scales[..., None].view(torch.uint8).flatten(-2)[..., :groups] if quantizer.layout == "packed" else scales
 

@@ -98,6 +98,28 @@ def test_bad_tensor(case, device):
     snapshot.assert_unchanged()
 
 
+@pytest.mark.parametrize(
+    ("fmt", "dtype", "offset", "fix"),
+    [
+        (FP8, torch.bfloat16, 1, 2),
+        (FP8, torch.bfloat16, 4, 8),
+        (FP8, torch.float32, 2, 8),
+        (rk.MXFP4(), torch.float32, 1, 8),
+    ],
+)
+def test_misaligned_codes_name_the_widest_alignment_that_works(fmt, dtype, offset, fix, device):
+    def call(alignment):
+        made = gate(fmt, dtype=dtype, alignment=alignment).call(3, device)
+        out = made.outputs[0]
+        made.outputs[0] = made.arguments["out"] = guarded(out.shape, out.dtype, device, offset=offset)
+        return made
+
+    for alignment in (16, 2 * fix):
+        with pytest.raises(ValueError, match=f"alignment={fix}$"):
+            call(alignment).execute()
+    call(fix).check()
+
+
 def test_an_expert_too_large_to_count():
     x = torch.empty(1, 2**20 + 1, 2048, dtype=torch.bfloat16, device="meta")
     op = rk.ActivationForward("gelu_new", width=2048, masked=True).prepare("meta")

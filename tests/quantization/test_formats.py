@@ -72,6 +72,11 @@ def test_allocate(fmt, shape, scales_shape, strides):
     assert not any(bytes(codes.untyped_storage()) + bytes(scales.untyped_storage()))
 
 
+def test_dequantize_takes_tiled_scales_with_any_strides():
+    codes, scales = MXFP8.quantize(torch.randn(3, 160))
+    assert torch.equal(MXFP8.dequantize(codes, scales.T.contiguous().T), MXFP8.dequantize(codes, scales))
+
+
 def test_formats_are_values():
     assert rk.FP8(128, floor=1) == rk.FP8(floor=1.0) != rk.FP8()
     assert len({*FORMATS.values(), *pickle.loads(pickle.dumps(list(FORMATS.values())))}) == len(FORMATS)
@@ -93,6 +98,7 @@ def test_formats_are_values():
         (lambda: rk.FP8(None, layout="columns"), ValueError, "layout must be 'rows' for a scale per token"),
         (lambda: rk.MXFP4(layout="columns"), ValueError, "layout must be one of 'rows', 'packed', 'tiled'"),
         (lambda: rk.NVFP4(layout="columns"), ValueError, "layout must be one of 'rows', 'packed', 'tiled'"),
+        (lambda: rk.FP8().allocate(128, "cpu"), TypeError, "shape must be a sequence"),
         (lambda: rk.FP8().allocate((128,), "cpu"), ValueError, r"shape must be \[rows, width\]"),
         (lambda: rk.FP8().allocate((2, 100), "cpu"), ValueError, "width must be a multiple of 128"),
         (lambda: rk.FP8(None).allocate((2, 65537), "cpu"), ValueError, "at most 65536"),

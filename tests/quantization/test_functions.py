@@ -61,9 +61,16 @@ def test_counts(fmt, device):
 def test_tail_rope(fmt, shape, device):
     x, (cos, sin), scale = random(*shape, device=device), torch.rand(2, 5, 32, device=device), scale_for(fmt, device)
     codes, scales = fmt.quantize(rk.tail_rope(x, cos, sin).flatten(1), scale)
-    assert_same(rk.tail_rope(x, cos, sin, quantize=fmt, scale=scale), (codes.view(*shape[:-1], -1), scales))
+    by_head, flat = codes.view(*shape[:-1], -1), fmt.allocate(x.flatten(1).shape, device)[0]
+    assert_same(rk.tail_rope(x, cos, sin, quantize=fmt, scale=scale), (by_head, scales))
+    assert_same(rk.tail_rope(x, cos, sin, quantize=fmt, scale=scale, out=flat), (codes, scales))
     assert rk.tail_rope(x, cos, sin, quantize=fmt, scale=scale, round_trip=True, out=x) is x
-    assert_same_bits(x, fmt.dequantize(codes, scales, scale).bfloat16())
+    assert_same([x], [fmt.dequantize(by_head, scales, scale).bfloat16()])
+
+
+def test_no_format_is_the_plain_call():
+    for x in (torch.randn(4, 64), torch.empty(4, 0)):
+        assert torch.equal(rk.silu_and_mul(x, quantize=None), rk.silu_and_mul(x))
 
 
 def test_a_formula_keeps_a_scale_of_its_own(device):

@@ -88,7 +88,7 @@ def _activation(views: Any, *options: Any) -> Binding | None:
 
 
 @function("x", {"out": ("x", "up"), "scales_out": ()}, optional=["up", "scales_out", "scale", "counts"])
-def _activation_with(views: Any, *options: Any) -> Binding:
+def _activation_with(views: Any, *options: Any) -> Binding | None:
     """The format comes first in the options."""
     quantize, counts = unspelled(*options[:5]), views.counts
     binding, shape = _bind_inputs(views, None if quantize else views.out, *options[5:])
@@ -101,6 +101,8 @@ def _activation_with(views: Any, *options: Any) -> Binding:
         require_shape(counts, shape[:1])
         if counts.dtype not in INDEX_DTYPES:
             raise TypeError(f"counts must have dtype torch.int32 or torch.int64, got {counts.dtype}")
+    if not (shape[-1] or quantize):
+        return None
     return binding._replace(options=binding.options | {"quantize": quantize, "masked": bool(counts)})
 
 

@@ -1,7 +1,6 @@
 """The activation op's options and tensors."""
 
 from collections.abc import Callable, Mapping
-from math import gcd
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from rope_kernels.ops.activation.language import Formula
 from rope_kernels.ops.activation.spec import ActivationSpec
 from rope_kernels.quantization import layouts
 from rope_kernels.quantization.formats import Format, checked_format
-from rope_kernels.quantization.forms import scale_forms
+from rope_kernels.quantization.forms import codes_form, scale_forms
 from rope_kernels.runtime.devices import Stream
 from rope_kernels.runtime.forward import Forward
 
@@ -140,20 +139,21 @@ class ActivationForward(Forward):
 
     def _tensors(self, mode: bool) -> Mapping[str, Form]:
         spec = self._spec(self._alignment, mode)
-        row = out = self._rows(self._dtype, self._width, spec.widest_vector)
+        row = self._rows(self._dtype, self._width, spec.widest_vector)
+        out = row.output("x", "up")
         packed = self._rows(self._dtype, 2 * self._width, row.vector * (2 if spec.gating == "alternating" else 1))
         if quantizer := spec.quantizer:
-            width = quantizer.code_bytes(self._width)
-            out = self._rows(layouts.codes_dtype(quantizer), width, gcd(width, spec.code_access(quantizer)))
+            codes = self._rows(layouts.codes_dtype(quantizer), quantizer.code_bytes(self._width))
+            out = codes_form(codes, spec, quantizer, self._width)
         return {
             "x": row if spec.gating in ("plain", "separate") else packed,
-            "out": out.output(option="quantize") if quantizer else out.output("x", "up"),
+            "out": out,
             "up": row.only_if(spec.gating == "separate", "the activation is not gated"),
             **scale_forms(quantizer, self._width, masked=self._masked),
             "counts": Counts().only_if(self._masked, "masked is False"),
         }
 
-    def _rows(self, dtype: torch.dtype, width: int, vector: int) -> Form:
+    def _rows(self, dtype: torch.dtype, width: int, vector: int = 1) -> Form:
         if self._masked:
             return ExpertRows(dtype, width, vector=vector)
         return Table(dtype, "tokens", width, vector=vector) if self._quantize else Rows(dtype, width, vector=vector)

@@ -84,8 +84,10 @@ def _quantized_tail_rope(views: Any, inverse: bool, pdl: bool, round_trip: bool,
     gives_codes = not flag("round_trip", round_trip) and quantize is not None
     binding = _bind_inputs(views, None if gives_codes else views.out, inverse, pdl)
     quantizer = quantize._for_width("head_dim", binding.options["head_dim"]) if quantize else None
-    require_codes(quantizer if gives_codes else None, views.out, shape)
-    require_quantized(quantizer, views, (shape[0], prod(shape[1:])), kept=not round_trip)
+    rows = shape[0], prod(shape[1:])
+    is_flat = gives_codes and len(views.out.shape) == 2  # as `allocate` makes it
+    require_codes(quantizer if gives_codes else None, views.out, rows if is_flat else shape)
+    require_quantized(quantizer, views, rows, kept=not round_trip)
     return binding._replace(options=binding.options | {"quantize": quantize, "round_trip": round_trip})
 
 

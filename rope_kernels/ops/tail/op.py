@@ -1,7 +1,6 @@
 """The tail op's options and tensors."""
 
 from collections.abc import Mapping
-from math import gcd
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from rope_kernels.ops.tail import reference
 from rope_kernels.ops.tail.spec import QuantizedTailSpec, TailSpec
 from rope_kernels.quantization import layouts
 from rope_kernels.quantization.formats import Format, checked_format
-from rope_kernels.quantization.forms import scale_forms
+from rope_kernels.quantization.forms import codes_form, scale_forms
 from rope_kernels.runtime.devices import Stream
 from rope_kernels.spec import Angles, DType, FmaOrder
 from rope_kernels.tables.frequencies import Frequencies
@@ -148,12 +147,10 @@ class TailRoPEForward(RotaryForward):
     def _tensors(self, mode: bool) -> Mapping[str, Form]:
         x, pairs = self._heads(self._q_heads, role="q"), self._rotation.pairs
         quantizer, head_dim = self._quantize._quantizer() if self._quantize else None, self._rotation.head_dim
-        out = x.output("x", role="q_out")
+        out: Form = x.output("x", role="q_out")
         if quantizer and not self._round_trip:
-            width = quantizer.code_bytes(head_dim)
-            vector = gcd(width, self._widest.code_access(quantizer))
-            codes = Heads(layouts.codes_dtype(quantizer), self._q_heads, width, vector=vector)
-            out = codes.output(role="q_out", option="quantize")
+            codes = Heads(layouts.codes_dtype(quantizer), self._q_heads, quantizer.code_bytes(head_dim), role="q_out")
+            out = codes_form(codes, self._widest, quantizer, head_dim)
         return {
             "x": x,
             "out": out,
