@@ -9,8 +9,7 @@ from vllm.platforms import current_platform
 
 import rope_kernels as rk
 from rope_kernels.integrations.engines.seams import SWITCH, Seam
-from rope_kernels.integrations.engines.summary import swap_layers
-from rope_kernels.integrations.vllm import installed
+from rope_kernels.integrations.vllm import plugin
 
 if not current_platform.is_cuda():
     raise RuntimeError("vLLM is not running on CUDA")
@@ -20,22 +19,13 @@ _logger = init_logger("vllm.rope_kernels")
 
 
 def _add_to_cache_key(compile_factors: Callable[[], dict[str, object]]) -> dict[str, object]:
-    return compile_factors() | {SWITCH: " ".join([rk.__version__, *installed])}
+    return compile_factors() | {SWITCH: " ".join([rk.__version__, *plugin.installed])}
 
 
 def _visit_model(initialize_model: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     model = initialize_model(*args, **kwargs)
-    layers = [layer for layer in model.modules() if any(isinstance(part, Attention) for part in layer.children())]
-    _logger.info_once("%s", swap_layers(layers, _fuse, installed))
+    _logger.info_once("%s", plugin.fuse_layers(model, Attention))
     return model
-
-
-def _fuse(layer: Any) -> None:
-    if "prologue" not in installed:
-        raise ValueError("the seam has moved")
-    from rope_kernels.integrations.vllm.layers import fuse
-
-    fuse(layer)
 
 
 SEAM = Seam(
