@@ -14,6 +14,8 @@ Layout = Literal["rows", "columns", "packed", "tiled"]
 
 # The rows of a tile of scales, in the tiled layout.
 TILE_ROWS = 128
+FP32_MANTISSA_BITS = 23
+E4M3_NAN = 0x7F
 
 # Index arithmetic is written once for Python integers, their symbols, torch tensors and the DSL's integers.
 Index = Any
@@ -194,6 +196,15 @@ class Quantizer(NamedTuple):
     @property
     def is_fp4(self) -> bool:
         return self.kind in ("mxfp4", "nvfp4")
+
+    @property
+    def limit(self) -> float:
+        """What the largest code stands for."""
+        return 6.0 if self.is_fp4 else 448.0
+
+    @property
+    def needs_fp8(self) -> bool:
+        return self.kind != "mxfp4"
 
     @property
     def is_per_token(self) -> bool:

@@ -23,6 +23,12 @@ def fp8_pair(first: Float32, second: Float32, name: str = "e4m3") -> Int16:
     )
 
 
+def fp8_into(target: Fragment, values: Sequence[Float32], name: str = "e4m3") -> None:
+    pairs = cute.recast_tensor(target, Int16)
+    for index, pair in enumerate(_pairs(values)):
+        pairs[index] = fp8_pair(*pair, name)
+
+
 def e4m3_pair_values(pair: Int16) -> list[Float32]:
     return _halves(
         cute.arch.inline_ptx("cvt.rn.f16x2.e4m3x2 {$w0}, {$r0};", write_only_types=[Int32], read_only_args=[pair])
@@ -33,10 +39,8 @@ def e4m3_codes(values: Sequence[Float32]) -> Fragment:
     codes = cute.make_rmem_tensor(len(values), Uint8)
     if len(values) == 1:
         codes[0] = Uint8(fp8_pair(values[0], values[0]))
-        return codes
-    pairs = cute.recast_tensor(codes, Int16)
-    for index, pair in enumerate(_pairs(values)):
-        pairs[index] = fp8_pair(*pair)
+    else:
+        fp8_into(codes, values)
     return codes
 
 

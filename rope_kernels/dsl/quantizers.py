@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from cutlass import Float8E4M3FN, Float32, Int16, Uint8, Uint32, cute
+from cutlass import Float8E4M3FN, Float32, Uint8, Uint32, cute
 from cutlass.cute.math import fma
 
 from rope_kernels.arguments import Dense
@@ -13,10 +13,7 @@ from rope_kernels.dsl.codes import EXPONENT, as_bits
 from rope_kernels.dsl.fragments import Fragment
 from rope_kernels.dsl.memory import pointer
 from rope_kernels.dsl.select import where
-from rope_kernels.spec import Quantizer
-
-MANTISSA_BITS = 23
-E4M3_MAX, E2M1_MAX, E4M3_NAN = 448.0, 6.0, 0x7F
+from rope_kernels.spec import E4M3_NAN, FP32_MANTISSA_BITS, Quantizer
 
 
 class Step(NamedTuple):
@@ -31,7 +28,6 @@ class Encoder:
 
     def __init__(self, quantizer: Quantizer, scale: Dense | None, has_fp4: bool) -> None:
         self.quantizer, self.has_fp4 = quantizer, has_fp4
-        self.limit = E2M1_MAX if quantizer.is_fp4 else E4M3_MAX
         self.scale: Float32 = cute.arch.load(pointer(scale.address, Float32, 4), Float32) if scale else None
 
     def step(self, largest: Uint32) -> Step:
@@ -40,21 +36,21 @@ class Encoder:
         if quantizer.kind == "static":
             return Step(self.scale, None)
         if quantizer.kind == "nvfp4":
-            (wanted,) = _divide([largest.bitcast(Float32)], self.scale * self.limit, 2.0**9)
+            (wanted,) = _divide([largest.bitcast(Float32)], self.scale * quantizer.limit, 2.0**9)
             wanted = where(largest < EXPONENT, cute.arch.fmax(wanted, 2.0**-9), Float32(math.nan))
             pair = codes.fp8_pair(wanted, wanted)
             return Step(codes.e4m3_pair_values(pair)[0] * self.scale, Uint8(pair & E4M3_NAN))
         floored = cute.arch.fmax(largest.bitcast(Float32), quantizer.floor, nan=True)
         if quantizer.power_of_two:
             # The quotient passes a power of two just where the mantissa passes the limit's.
-            fraction, exponent = math.frexp(self.limit)
-            carry = int((2 - 2 * fraction) * 2**MANTISSA_BITS) - 1
-            bits = ((as_bits(floored) + carry) & EXPONENT) - ((exponent - 1) << MANTISSA_BITS)
+            fraction, exponent = math.frexp(quantizer.limit)
+            carry = int((2 - 2 * fraction) * 2**FP32_MANTISSA_BITS) - 1
+            bits = ((as_bits(floored) + carry) & EXPONENT) - ((exponent - 1) << FP32_MANTISSA_BITS)
         else:
-            bits = as_bits(_corrected(floored, Float32(self.limit), Float32(1 / self.limit)))
+            bits = as_bits(_corrected(floored, Float32(quantizer.limit), Float32(1 / quantizer.limit)))
         bits = where(largest < EXPONENT, Uint32(bits), Uint32(EXPONENT))
         size = bits.bitcast(Float32)
-        return Step(size, Uint8(bits >> MANTISSA_BITS) if quantizer.has_byte_scales else size)
+        return Step(size, Uint8(bits >> FP32_MANTISSA_BITS) if quantizer.has_byte_scales else size)
 
     def codes(self, values: Sequence[Float32], step: Step) -> Fragment:
         quotients = self._quotients(values, step)
@@ -70,7 +66,7 @@ class Encoder:
         if self.quantizer.takes_scale:
             return _divide(values, step.size, 2.0**9)
         if self.quantizer.power_of_two:
-            reciprocal = (Uint32(254 << MANTISSA_BITS) - as_bits(step.size)).bitcast(Float32)
+            reciprocal = (Uint32(254 << FP32_MANTISSA_BITS) - as_bits(step.size)).bitcast(Float32)
         else:
             reciprocal = cute.math.rcp(step.size)
         return [value * reciprocal for value in values]
@@ -79,9 +75,7 @@ class Encoder:
 def quantize_into(target: Fragment, values: Sequence[Float32], scale: Float32) -> None:
     """Divide by the scale, and round to the target's FP8 type."""
     name, beyond_range = ("e4m3", 2.0**9) if target.element_type is Float8E4M3FN else ("e5m2", 2.0**16)
-    quotients, pairs = _divide(values, scale, beyond_range), cute.recast_tensor(target, Int16)
-    for index in range(len(values) // 2):
-        pairs[index] = codes.fp8_pair(quotients[2 * index], quotients[2 * index + 1], name)
+    codes.fp8_into(target, _divide(values, scale, beyond_range), name)
 
 
 def _divide(values: Sequence[Float32], scale: Float32, beyond_range: float) -> list[Float32]:

@@ -4,26 +4,26 @@ import torch
 from torch import Tensor
 
 from rope_kernels.quantization import codes as small
-from rope_kernels.spec import Quantizer
+from rope_kernels.spec import E4M3_NAN, Quantizer
 
 
 def encode(quantizer: Quantizer, y: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """The codes of `[..., M, W]` values, and their `[..., M, G]` scales as FP32 values or as bytes."""
     if quantizer.kind == "static":
-        return small.to_e4m3(y.float() / _by_expert(scale, y)), None
+        return small.to_fp8(y.float() / _by_expert(scale, y)), None
     groups = y.float().unflatten(-1, (-1, quantizer.group or y.shape[-1]))
     largest = groups.abs().amax(dim=-1)
     if quantizer.kind == "nvfp4":
-        wanted = (largest / (small.E2M1_MAX * _by_expert(scale, y))).clamp(min=2.0**-9)
-        stored = torch.where(largest.isfinite(), small.to_e4m3(wanted).view(torch.uint8), 0x7F)
+        wanted = (largest / (quantizer.limit * _by_expert(scale, y))).clamp(min=2.0**-9)
+        stored = torch.where(largest.isfinite(), small.to_fp8(wanted).view(torch.uint8), E4M3_NAN)
         return small.to_e2m1((groups / _steps(quantizer, stored, scale)[..., None]).flatten(-2)), stored
     # On CUDA torch divides by a Python number through its reciprocal, so the divisor is a tensor.
-    limit = largest.new_full((), small.E2M1_MAX if quantizer.is_fp4 else small.E4M3_MAX)
+    limit = largest.new_full((), quantizer.limit)
     steps = torch.where(largest.isfinite(), largest.clamp(min=quantizer.floor) / limit, torch.inf)
     if quantizer.power_of_two:
         steps = small.next_power_of_two(steps)
     quotients = (groups * steps.reciprocal()[..., None]).flatten(-2)
-    codes = small.to_e2m1(quotients) if quantizer.is_fp4 else small.to_e4m3(quotients)
+    codes = small.to_e2m1(quotients) if quantizer.is_fp4 else small.to_fp8(quotients)
     return codes, small.to_ue8m0(steps) if quantizer.has_byte_scales else steps
 
 

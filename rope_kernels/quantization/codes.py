@@ -3,17 +3,17 @@
 import torch
 from torch import Tensor
 
-E4M3_MAX, E2M1_MAX = 448.0, 6.0
-MANTISSA_BITS = 23
+from rope_kernels.spec import FP32_MANTISSA_BITS
 
 
-def to_e4m3(values: Tensor) -> Tensor:
-    return values.clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)  # the cast alone overflows to NaN
+def to_fp8(values: Tensor, dtype: torch.dtype = torch.float8_e4m3fn) -> Tensor:
+    largest = torch.finfo(dtype).max
+    return values.clamp(-largest, largest).to(dtype)  # the cast alone overflows to NaN
 
 
 def to_e2m1(values: Tensor) -> Tensor:
     """Two codes a byte, with the even channel's in the low nibble."""
-    magnitude = values.abs().nan_to_num(E2M1_MAX)
+    magnitude = values.abs().nan_to_num(nan=torch.inf)
     # The steps are 1/2 up to 2, then 1 up to 4, then 2. Each rule gives the least code within its own range.
     steps = torch.minimum((2 * magnitude).round(), magnitude.round() + 2).minimum((magnitude / 2).round() + 4)
     codes = steps.clamp(max=7).to(torch.uint8) + 8 * values.signbit().to(torch.uint8)
@@ -29,14 +29,14 @@ def from_e2m1(pairs: Tensor) -> Tensor:
 
 def next_power_of_two(values: Tensor) -> Tensor:
     """The least that is not below each value, which must be positive and normal, or infinite."""
-    mantissa = (1 << MANTISSA_BITS) - 1
+    mantissa = (1 << FP32_MANTISSA_BITS) - 1
     return ((values.view(torch.int32) + mantissa) & ~mantissa).view(torch.float32)
 
 
 def to_ue8m0(powers: Tensor) -> Tensor:
-    return (powers.view(torch.int32) >> MANTISSA_BITS).to(torch.uint8)
+    return (powers.view(torch.int32) >> FP32_MANTISSA_BITS).to(torch.uint8)
 
 
 def from_ue8m0(exponents: Tensor) -> Tensor:
-    powers = (exponents.int() << MANTISSA_BITS).view(torch.float32)
+    powers = (exponents.int() << FP32_MANTISSA_BITS).view(torch.float32)
     return torch.where(exponents == 0, 2.0**-127, powers)

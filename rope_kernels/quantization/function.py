@@ -28,14 +28,18 @@ def may_quantize(function: Callable[Arguments, Any]) -> MayQuantize[Arguments]:
 
 
 def new_outputs(
-    quantize: Format, x: Tensor, shape: Sequence[int], out: Tensor | None, scales_out: Tensor | None, by_head: bool
+    quantize: Format,
+    x: Tensor,
+    shape: Sequence[int],
+    rows: Sequence[int],
+    out: Tensor | None,
+    scales_out: Tensor | None,
 ) -> Outputs:
-    """Those that the caller did not give, for a result of that shape."""
+    """Those that the caller did not give, for a result of `shape` that is quantized as `rows`."""
     quantizer = require_format(quantize)._quantizer()
     if out is None:
         out = torch.empty(layouts.codes_shape(quantizer, shape), dtype=layouts.codes_dtype(quantizer), device=x.device)
     if scales_out is None:
-        values = (shape[0], shape[1] * shape[2]) if by_head else shape
         # DeepGEMM checks the scales of an expert's dead rows too.
-        scales_out = layouts.new_scales(quantizer, values, x.device, zeroed=len(values) == 3)
+        scales_out = layouts.new_scales(quantizer, rows, x.device, zeroed=len(rows) == 3)
     return out, scales_out

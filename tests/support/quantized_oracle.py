@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 import rope_kernels as rk
+from tests.support.memory import assert_same_bits
 
 E2M1 = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
 E4M3 = [code * 2.0**-9 if code < 8 else (8 + code % 8) * 2.0 ** (code // 8 - 10) for code in range(127)]
@@ -113,3 +114,9 @@ def assert_codes(fmt, actual, expected):
     assert not wrong.any(), f"{int(wrong.sum())} codes differ, first at {wrong.nonzero()[0].tolist()}"
     if isinstance(fmt, rk.StaticFP8):
         assert (codes[~expected.defined] & 0x7F == 0x7F).all(), "a NaN was lost"
+
+
+def assert_quantized(fmt, codes, scales, y):
+    expected = quantize(fmt, y)
+    assert_codes(fmt, codes, expected)
+    assert_same_bits(scales, laid_out(fmt, expected.scales, scales))

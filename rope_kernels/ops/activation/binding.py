@@ -24,6 +24,9 @@ class QuantizeOptions(TypedDict, total=False):
     counts: Tensor | None
 
 
+QUANTIZE_KEYWORDS = tuple(QuantizeOptions.__annotations__)
+
+
 def activate(
     x: Tensor,
     up: Tensor | None,
@@ -45,7 +48,7 @@ def _activate_with(
     x: Tensor, up: Tensor | None, out: Tensor | None, gated: bool, options: tuple[Any, ...], more: Mapping[str, Any]
 ) -> Any:
     for name in more:
-        if name not in ("quantize", "scales_out", "scale", "counts"):
+        if name not in QUANTIZE_KEYWORDS:
             raise TypeError(f"{options[0]}() got an unexpected keyword argument {name!r}")
     quantize, scales_out, counts = more.get("quantize"), more.get("scales_out"), more.get("counts")
     if quantize is None and out is None:
@@ -53,7 +56,7 @@ def _activate_with(
     elif quantize is not None and (out is None or scales_out is None):
         shape = _output_shape(require_tensor("x", x).shape, gated and up is None)
         _require_axes(shape, counts is not None)
-        out, scales_out = new_outputs(quantize, x, shape, out, scales_out, by_head=False)
+        out, scales_out = new_outputs(quantize, x, shape, shape, out, scales_out)
     tensors = {"x": x, "up": up, "out": out, "scales_out": scales_out, "scale": more.get("scale"), "counts": counts}
     _activation_with.call(tensors, (*spelled(quantize), *options))
     return out if quantize is None else (out, scales_out)

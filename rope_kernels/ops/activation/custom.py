@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from rope_kernels.ops.activation.binding import QuantizeOptions, activate
+from rope_kernels.ops.activation.binding import QUANTIZE_KEYWORDS, activate
 from rope_kernels.ops.activation.language import Definition
 from rope_kernels.runtime import tracing
 from rope_kernels.runtime.description import describe
@@ -49,7 +49,7 @@ def activation(formula: Callable[..., Any] | None = None, *, alternating: bool =
     definition = _definitions[key] = Definition(formula, alternating)
     gated = definition.gating != "plain"
     # A formula may have a `scale` of its own. Then only the op can take a format's.
-    shared = tuple(name for name in QuantizeOptions.__annotations__ if name not in definition.defaults)
+    shared = tuple(name for name in QUANTIZE_KEYWORDS if name not in definition.defaults)
 
     def one_call(
         x: Tensor,

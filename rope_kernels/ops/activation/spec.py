@@ -59,7 +59,7 @@ class ActivationSpec(Spec):
         return {name for name, is_needed in needed.items() if not is_needed}
 
     def needs_fp8(self) -> bool:
-        return bool(self.quantizer and self.quantizer.kind != "mxfp4")
+        return bool(self.quantizer and self.quantizer.needs_fp8)
 
     def kernel(self) -> Any:
         from rope_kernels.ops.activation.kernel import ActivationKernel

@@ -7,6 +7,7 @@ import torch
 from rope_kernels.dtypes import TORCH_TYPES
 from rope_kernels.ops.fused.spec import FusedSpec
 from rope_kernels.ops.rope.reference import as_heads, rotate_into, token_angles
+from rope_kernels.quantization.codes import to_fp8
 from rope_kernels.spec import DType, Norm
 
 
@@ -48,9 +49,8 @@ def rms_norm(x: torch.Tensor, norm: Norm, weight: torch.Tensor | None) -> torch.
 def quantized(heads: torch.Tensor, dtype: DType, scale: torch.Tensor | None) -> torch.Tensor:
     if scale is None:
         return heads
-    largest = torch.finfo(TORCH_TYPES[dtype]).max
     by_head = scale.reshape(-1, 1).repeat_interleave(heads.shape[1] // scale.numel(), dim=0)
-    return (heads.float() / by_head).clamp(-largest, largest).to(TORCH_TYPES[dtype])
+    return to_fp8(heads.float() / by_head, TORCH_TYPES[dtype])
 
 
 def write_cache(cache: torch.Tensor, rows: torch.Tensor, slots: torch.Tensor) -> None:

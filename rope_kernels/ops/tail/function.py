@@ -1,5 +1,6 @@
 """The one-call tail RoPE."""
 
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
@@ -59,7 +60,7 @@ def tail_rope(
     if quantize is not None and gives_codes:
         if require_tensor("x", x).dim() not in (2, 3):
             raise ValueError(f"x must have two axes or three, got shape {show(x.shape)}")
-        out, scales_out = new_outputs(quantize, x, x.shape, out, scales_out, by_head=x.dim() == 3)
+        out, scales_out = new_outputs(quantize, x, x.shape, _as_rows(x.shape), out, scales_out)
     elif out is None:
         out = new_like("x", x)
     tensors = {"x": x, "cos": cos, "sin": sin, "out": out}
@@ -84,11 +85,15 @@ def _quantized_tail_rope(views: Any, inverse: bool, pdl: bool, round_trip: bool,
     gives_codes = not flag("round_trip", round_trip) and quantize is not None
     binding = _bind_inputs(views, None if gives_codes else views.out, inverse, pdl)
     quantizer = quantize._for_width("head_dim", binding.options["head_dim"]) if quantize else None
-    rows = shape[0], prod(shape[1:])
+    rows = _as_rows(shape)
     is_flat = gives_codes and len(views.out.shape) == 2  # as `allocate` makes it
     require_codes(quantizer if gives_codes else None, views.out, rows if is_flat else shape)
     require_quantized(quantizer, views, rows, kept=not round_trip)
     return binding._replace(options=binding.options | {"quantize": quantize, "round_trip": round_trip})
+
+
+def _as_rows(shape: Sequence[int]) -> tuple[int, int]:
+    return shape[0], prod(shape[1:])
 
 
 def _bind_inputs(views: Any, plain_out: View | None, inverse: bool, pdl: bool) -> Binding:

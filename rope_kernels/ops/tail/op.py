@@ -124,8 +124,18 @@ class TailRoPEForward(RotaryForward):
             sin: Likewise.
             stream: A `torch.Stream`, a `CUstream` or a handle. By default torch's current stream.
         """
-        angles = {"positions": positions, "cos": cos, "sin": sin}
-        self._execute({"x": x, "out": out, "scales_out": scales_out, "scale": scale, **angles}, stream)
+        self._execute(
+            {
+                "x": x,
+                "out": out,
+                "scales_out": scales_out,
+                "scale": scale,
+                "positions": positions,
+                "cos": cos,
+                "sin": sin,
+            },
+            stream,
+        )
 
     def _options(self) -> dict[str, Any]:
         options = self._pick_options("num_heads head_dim rotary_dim frequencies max_positions inverse fma_order")

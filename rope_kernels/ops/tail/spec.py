@@ -44,7 +44,7 @@ class QuantizedTailSpec(RopeSpec):
         return super().unused() | {name for name, is_needed in needed.items() if not is_needed}
 
     def needs_fp8(self) -> bool:
-        return self.quantizer.kind != "mxfp4"
+        return self.quantizer.needs_fp8
 
     def kernel(self) -> Any:
         from rope_kernels.ops.tail.kernel import QuantizedTailKernel

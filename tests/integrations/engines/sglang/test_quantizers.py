@@ -7,8 +7,7 @@ import torch
 
 import rope_kernels as rk
 from tests.integrations.engines.sglang import stand_ins  # noqa: F401
-from tests.support import quantized_oracle
-from tests.support.memory import assert_same_bits
+from tests.support.quantized_oracle import assert_quantized
 
 # isort: split
 from sglang.srt.layers.activation import SiluAndMul
@@ -20,12 +19,6 @@ COLUMNS, PACKED = rk.FP8(layout="columns"), rk.FP8(power_of_two=True, layout="pa
 
 class OnCuda(torch.Tensor):
     is_cuda = True
-
-
-def assert_quantized(fmt, codes, scales, y):
-    expected = quantized_oracle.quantize(fmt, y)
-    quantized_oracle.assert_codes(fmt, codes, expected)
-    assert_same_bits(scales, quantized_oracle.laid_out(fmt, expected.scales, scales))
 
 
 def test_a_dense_mlp_at_decode(ours, theirs):

@@ -8,7 +8,7 @@ import torch
 import rope_kernels as rk
 from tests.integrations.engines.vllm import stand_ins  # noqa: F401
 from tests.support import quantized_oracle
-from tests.support.memory import assert_same_bits
+from tests.support.quantized_oracle import assert_quantized
 
 # isort: split
 from vllm import _custom_ops as ops
@@ -27,12 +27,6 @@ def _default_mode(configure):
 def fused(x, key, monkeypatch, **linear):
     monkeypatch.setattr(fused_act_quant, "get_input_quant_key", lambda linear: key)
     return fused_act_quant.maybe_fused_act_quant(SiluAndMul(), x, SimpleNamespace(**linear))
-
-
-def assert_quantized(fmt, codes, scales, y):
-    expected = quantized_oracle.quantize(fmt, y)
-    quantized_oracle.assert_codes(fmt, codes, expected)
-    assert_same_bits(scales, quantized_oracle.laid_out(fmt, expected.scales, scales))
 
 
 @pytest.mark.parametrize("leading", [(6,), (2, 3)])
