@@ -26,7 +26,8 @@ def integer(name: str, value: object, *, minimum: int = 1, maximum: int | None =
 def finite(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, got {value!r}")
-    if (isinstance(value, int) and abs(value) > sys.float_info.max) or not math.isfinite(value):
+    # A comparison, since torch 2.11 cannot trace isfinite on the floor of a format that a graph constructs.
+    if (isinstance(value, int) and abs(value) > sys.float_info.max) or not -math.inf < float(value) < math.inf:
         raise ValueError(f"{name} must be finite, got {value}")
     return float(value) + 0.0  # -0.0 equals 0.0, so it must not mean another kernel
 
