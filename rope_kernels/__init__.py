@@ -21,6 +21,8 @@ from rope_kernels.ops.activation.function import (
 )
 from rope_kernels.ops.batched.function import apply_rotary_pos_emb
 from rope_kernels.ops.fused import FusedRoPEForward
+from rope_kernels.ops.latent import LatentRoPEForward
+from rope_kernels.ops.latent.cache import latent_cache
 from rope_kernels.ops.rope import RoPEForward
 from rope_kernels.ops.rope.function import rotary_embedding
 from rope_kernels.ops.tail import TailRoPEForward
@@ -47,6 +49,7 @@ __all__ = [
     "Forward",
     "Frequencies",
     "FusedRoPEForward",
+    "LatentRoPEForward",
     "Linear",
     "Llama3",
     "LongRoPE",
@@ -66,6 +69,7 @@ __all__ = [
     "gelu_quick",
     "gelu_tanh_and_mul",
     "grid_positions",
+    "latent_cache",
     "mul_and_silu",
     "relu_squared",
     "rotary_embedding",

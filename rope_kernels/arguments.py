@@ -59,6 +59,14 @@ class Pages(NamedTuple):
     slots: Index
 
 
+class RowPages(NamedTuple):
+    address: Index
+    page_stride: Index
+    row_stride: Index
+    page_size: Index
+    slots: Index
+
+
 class Dense(NamedTuple):
     address: Index
 

@@ -29,10 +29,19 @@ class HeadTiles:
         heads: How many each tensor has.
         whole_head: Whether the channels that do not rotate are visited too.
         summed: Whether a head's threads add up its squares.
+        lanes: The threads of a head, if they are fixed.
     """
 
     def __init__(
-        self, spec: Spec, tiling: Tiling, rotation: Rotation, heads: Sequence[int], *, whole_head: bool, summed: bool
+        self,
+        spec: Spec,
+        tiling: Tiling,
+        rotation: Rotation,
+        heads: Sequence[int],
+        *,
+        whole_head: bool,
+        summed: bool = False,
+        lanes: int | None = None,
     ) -> None:
         self.rotation, self.heads, self.access = rotation, heads, spec.access
         self.vector, self.repeat = tiling.vector, tiling.repeat
@@ -41,7 +50,8 @@ class HeadTiles:
         self.rotating_cells = rotation.rotary_dim // self.cell_size
         self.still_chunks = (rotation.head_dim - rotation.rotary_dim) // self.vector if whole_head else 0
         self.still_cells = ceil_div(self.still_chunks, self.chunks_per_cell)
-        self.lanes = self.cells = self.rotating_cells + self.still_cells
+        self.cells = self.rotating_cells + self.still_cells
+        self.lanes = lanes or self.cells
         if summed:  # by shuffles, so the lanes are a power of two within one warp
             self.lanes = min(WARP, 1 << (self.cells - 1).bit_length())
         self.cells_per_lane = ceil_div(self.cells, self.lanes)

@@ -11,6 +11,7 @@ from typing_extensions import Self
 
 from rope_kernels import arguments
 from rope_kernels.checks.errors import AlignmentError, DTypeError, LayoutError
+from rope_kernels.checks.overlap import Axes
 from rope_kernels.checks.symbols import any_of, concrete
 from rope_kernels.checks.views import Shape, View, require_shape, show
 from rope_kernels.dtypes import INDEX_DTYPES
@@ -85,11 +86,14 @@ class Form(ABC):
             raise
         needed = self.alignment(view, alignment)
         if all(view.shape):
-            for size, stride in view.axes[:-1]:
+            for size, stride in self.aligned_axes(view):
                 if not any_of([stride % needed == 0, size == 1]):
                     what = f"each stride of {view.name} ({view.layout})"
                     raise AlignmentError.of(what, needed, concrete(stride), self.narrowing)
         return self.record(view.address, *words)
+
+    def aligned_axes(self, view: View) -> Axes:
+        return view.axes[:-1]
 
     def alignment(self, view: View, most: int) -> int:
         return max(view.dtype.itemsize, min(most, self.vector * view.dtype.itemsize))
@@ -219,10 +223,19 @@ class Pages(Form):
 
     def describe(self, view: View, sizes: Sizes) -> Sequence[Index]:
         _require_channels(view, sizes, ("pages", "page_size", self.heads, self.head_dim))
-        slots = sizes["pages"] * sizes["page_size"]
-        if slots > MAX_ROWS:
-            raise LayoutError(f"{view.name} must have at most {MAX_ROWS} slots, got {slots}")
-        return *view.strides[:3], sizes["page_size"], slots
+        return *view.strides[:3], sizes["page_size"], _slots(view)
+
+
+@dataclass(frozen=True)
+class RowPages(Form):
+    """`[pages, page_size, width]`, with any strides on the first two axes."""
+
+    record = arguments.RowPages
+    width: int
+
+    def describe(self, view: View, sizes: Sizes) -> Sequence[Index]:
+        _require_channels(view, sizes, ("pages", "page_size", self.width))
+        return *view.strides[:2], sizes["page_size"], _slots(view)
 
 
 @dataclass(frozen=True)
@@ -261,6 +274,13 @@ class Scales(Form):
             return 0, max(self.counts)
         (count,) = require_shape(view, *((count,) for count in dict.fromkeys((1, *self.counts))))
         return view.strides[0], max(self.counts) // int(count)
+
+
+def _slots(cache: View) -> Index:
+    slots = cache.shape[0] * cache.shape[1]
+    if slots > MAX_ROWS:
+        raise LayoutError(f"{cache.name} must have at most {MAX_ROWS} slots, got {slots}")
+    return slots
 
 
 def _require_sizes(view: View, sizes: Sizes, *shapes: Shape) -> Shape:

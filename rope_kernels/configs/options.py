@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rope_kernels.checks.options import integer
+from rope_kernels.checks.options import integer, positive
 from rope_kernels.configs import geometry
 from rope_kernels.configs.assumptions import assumptions
 from rope_kernels.configs.families import UNLISTED
@@ -12,7 +12,9 @@ from rope_kernels.configs.layers import Layer, read_layer, turning_layer_types
 from rope_kernels.configs.length import stated_context, table_rows
 from rope_kernels.configs.model import read_model
 from rope_kernels.configs.norm import norm_options, without_amplitude
+from rope_kernels.configs.section import count
 from rope_kernels.configs.source import ConfigSource
+from rope_kernels.configs.spellings import EPS
 from rope_kernels.configs.unread import unread_keys
 from rope_kernels.configs.warning import Doubt, warn
 
@@ -32,6 +34,11 @@ def fused_options(config: ConfigSource, layer_type: str | None, overrides: Mappi
 def tail_options(config: ConfigSource, layer_type: str | None, overrides: Mapping[str, Any]) -> Options:
     """Return the keywords of `TailRoPEForward`."""
     return _read(_add_tail, config, layer_type, overrides)
+
+
+def latent_options(config: ConfigSource, layer_type: str | None, overrides: Mapping[str, Any]) -> Options:
+    """Return the keywords of `LatentRoPEForward`."""
+    return _read(_add_latent, config, layer_type, overrides)
 
 
 def _read(
@@ -134,4 +141,16 @@ def _add_tail(layer: Layer, options: Options) -> None:
     _fill(options, "num_heads", lambda: geometry.num_heads(layer))
     _fill(options, "head_dim", lambda: geometry.whole_head_dim(layer))
     _fill(options, "rotary_dim", lambda: geometry.rotary_dim(layer, integer("head_dim", options["head_dim"])))
+    _add_table(layer, options)
+
+
+def _add_latent(layer: Layer, options: Options) -> None:
+    if not geometry.is_latent(layer):
+        raise ValueError(f"config must be of a model with latent attention, got model_type {layer.model_type!r}")
+    _fill(options, "num_heads", lambda: geometry.num_heads(layer))
+    _fill(options, "latent_dim", lambda: layer.config.require(count, "kv_lora_rank", override="latent_dim"))
+    _fill(options, "rotary_dim", lambda: geometry.head_dim(layer))
+    _fill(options, "interleaved", lambda: geometry.interleaved(layer))
+    options.setdefault("norm", "latent")
+    _fill(options, "eps", lambda: layer.config.require(positive, *EPS, override="eps"))
     _add_table(layer, options)

@@ -1,10 +1,11 @@
 """One thread's cell of one head, held in registers."""
 
-from cutlass import cute
+from cutlass import Float32, cute
 
 from rope_kernels.arguments import Heads
-from rope_kernels.dsl.fragments import Fragment, fragment
+from rope_kernels.dsl.fragments import Fragment, floats, fragment
 from rope_kernels.dsl.memory import load, offset, prefetch, store
+from rope_kernels.dsl.quantizers import quantize_into
 from rope_kernels.dsl.select import Condition, both
 from rope_kernels.spec import DType, Index
 from rope_kernels.tiling import HeadTiles
@@ -50,3 +51,12 @@ class Cell:
     def store(self, head: Index, condition: Condition = True) -> None:
         for registers, channel, exists in self.chunks:
             store(offset(head, (channel, self.itemsize)), registers, self.access, both(exists, condition))
+
+
+def converted(cell: Cell, dtype: DType, scale: Float32) -> Cell:
+    """The cell itself, or for FP8 its codes."""
+    if dtype.itemsize > 1:
+        return cell
+    codes = Cell(cell.tiles, cell.index, dtype, width=cell.width)
+    quantize_into(codes.values, floats(cell.values), scale)
+    return codes

@@ -2,7 +2,7 @@
 
 from cutlass import Int32, Int64, Uint32, Uint64, cute
 
-from rope_kernels.arguments import CountedIndices, Indices
+from rope_kernels.arguments import CountedIndices, Indices, Pages, RowPages
 from rope_kernels.dsl.memory import load, offset, pointer
 from rope_kernels.dsl.select import Condition, where
 from rope_kernels.spec import Index
@@ -19,13 +19,22 @@ def read_index(indices: Indices, token: Index, axis: int = 0) -> Int64:
     return joined(first, last, indices.itemsize)
 
 
-def read_counted_index(indices: CountedIndices, token: Index) -> Int64:
-    """Likewise, with -1 for a token past the last index."""
-    return joined(*counted_words(indices, token), indices.itemsize)
+def read_slot(slots: Indices | CountedIndices, token: Index) -> Int64:
+    """Likewise, with -1 for a token past the last of counted ones."""
+    if isinstance(slots, Indices):
+        return read_index(slots, token)
+    return joined(*counted_words(slots, token), slots.itemsize)
+
+
+def locate_slot(slot: Int64, cache: Pages | RowPages) -> tuple[Condition, Uint32, Uint32]:
+    """Whether it lies in the cache, its page, and its row in that page."""
+    is_inside, page_size = within(slot, cache.slots), Uint32(cache.page_size)
+    page = Uint32(slot) // page_size
+    return is_inside, page, Uint32(slot) - page * page_size
 
 
 def counted_words(indices: CountedIndices, token: Index) -> tuple[Int32, Int32]:
-    """The loads of `read_counted_index` alone. Nothing waits for them until they are `joined`."""
+    """The loads of one index, or -1 past the last. Nothing waits for them until they are `joined`."""
     address, words = offset(indices.address, (token, indices.token_stride)), cute.make_rmem_tensor(2, Int32)
     words.fill(-1)
     for place, word in enumerate((address, address + indices.itemsize - 4)):

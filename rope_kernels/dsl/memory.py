@@ -29,6 +29,12 @@ def store(address: Index, source: Fragment, access: int, condition: Condition = 
     when(condition, lambda: cute.autovec_copy(*reversed(_as_words(address, source, access))))
 
 
+def store_one(address: Index, value: Any, condition: Condition, access: int = 4) -> None:
+    register = cute.make_rmem_tensor(1, type(value))
+    register[0] = value
+    store(address, register, access, condition)
+
+
 def prefetch(address: Index, condition: Condition) -> None:
     """Start a line on its way to L2. Every write goes through L2, so this is safe before the PDL wait."""
     when(condition, lambda: cute.arch.inline_ptx("prefetch.global.L2 [{$r0}];", read_only_args=[address]))

@@ -28,7 +28,7 @@ class Encoder:
 
     def __init__(self, quantizer: Quantizer, scale: Dense | None, has_fp4: bool) -> None:
         self.quantizer, self.has_fp4 = quantizer, has_fp4
-        self.scale: Float32 = cute.arch.load(pointer(scale.address, Float32, 4), Float32) if scale else None
+        self.scale = read_scale(scale)
 
     def step(self, largest: Uint32) -> Step:
         """From the bits of a group's largest magnitude."""
@@ -70,6 +70,10 @@ class Encoder:
         else:
             reciprocal = cute.math.rcp(step.size)
         return [value * reciprocal for value in values]
+
+
+def read_scale(scale: Dense | None) -> Float32:
+    return cute.arch.load(pointer(scale.address, Float32, 4), Float32) if scale else None
 
 
 def quantize_into(target: Fragment, values: Sequence[Float32], scale: Float32) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 from cutlass import Int32, Uint8, Uint32, cute
 
 from rope_kernels.arguments import GroupScales
-from rope_kernels.dsl.memory import offset, store
+from rope_kernels.dsl.memory import offset, store_one
 from rope_kernels.dsl.select import Condition, both
 from rope_kernels.spec import TILE_ROWS, Index, Quantizer
 from rope_kernels.tiling import ceil_div
@@ -37,9 +37,9 @@ class ScaleRow:
     def store(self, address: Index, column: Index, stored: Any, exists: Condition) -> None:
         """The thread with a group's first value writes its scale, and after the last group the rest of that word."""
         leads = both(exists, column % self.group == 0)
-        _store_one(address, stored, leads)
+        store_one(address, stored, leads)
         for spare in range(-self.groups % 4 if self.quantizer.layout in ("packed", "tiled") else 0):
-            _store_one(address + 1 + spare, Uint8(0), both(leads, column // self.group == self.groups - 1))
+            store_one(address + 1 + spare, Uint8(0), both(leads, column // self.group == self.groups - 1))
 
     @cute.jit
     def zero_padding(self, rows: Index, tile: Uint32, threads_per_token: Any) -> None:
@@ -49,11 +49,5 @@ class ScaleRow:
             start = offset(self.scales.address, (rows // TILE_ROWS, self.words * TILE_BYTES))
             word = tile
             while word < self.words * TILE_ROWS:
-                _store_one(offset(start, (word, 4)), Int32(0), word % 4 * 32 + word // 4 % 32 >= used)
+                store_one(offset(start, (word, 4)), Int32(0), word % 4 * 32 + word // 4 % 32 >= used)
                 word += threads_per_token
-
-
-def _store_one(address: Index, value: Any, condition: Condition) -> None:
-    register = cute.make_rmem_tensor(1, type(value))
-    register[0] = value
-    store(address, register, 4, condition)

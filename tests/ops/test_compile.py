@@ -9,7 +9,7 @@ import torch
 from elftools.elf.elffile import ELFFile
 
 from tests.support import oracle, quantized_oracle
-from tests.support.geometries import ENGINE_FORMS, NARROW, QUANTIZED, WIDE, activation
+from tests.support.geometries import ENGINE_FORMS, LATENT, NARROW, QUANTIZED, WIDE, activation
 from tests.support.parameters import over
 
 
@@ -69,6 +69,15 @@ def test_quantizers(geometry, arch):
         assert ("e2m1x2" in artifact.ptx) == in_hardware
         assert not re.search(r"\b(ld|st)\.global", artifact.ptx.split("griddepcontrol.wait")[0])
         assert ".local" not in artifact.ptx
+        assert stack_bytes(artifact.cubin) == 0
+
+
+@over("geometry", LATENT)
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+def test_latent_forms(geometry, arch):
+    for artifact in geometry.construct().compile(arch):
+        assert ".entry rk_latent_" in artifact.ptx
+        assert ".nc" not in artifact.ptx
         assert stack_bytes(artifact.cubin) == 0
 
 

@@ -5,7 +5,7 @@ import torch
 
 import rope_kernels as rk
 from tests.support.calls import IN_PLACE, OUT_OF_PLACE, OWN_TABLE
-from tests.support.geometries import COLUMNS, FORMATS, MXFP8, activation, fused, rope, tail, vision
+from tests.support.geometries import COLUMNS, FORMATS, MXFP8, activation, fused, latent, rope, tail, vision
 from tests.support.memory import assert_same_bits
 from tests.support.parameters import over
 from tests.support.schedules import forced
@@ -47,6 +47,9 @@ GEOMETRIES = {
     "masked-per-token": activation("fatrelu_and_mul", 1000, quantize=rk.FP8(None), masked=True),
     "tail-columns": tail(3, 128, quantize=COLUMNS, **OWN_TABLE),
     "tail-round-trip": tail(3, 96, rotary_dim=6, quantize=rk.MXFP4(), round_trip=True),
+    "latent-odd": latent(3, latent_dim=36, rotary_dim=6, nope_dim=10, norm="row", cache_format=rk.StaticFP8()),
+    "latent-v3.2": latent(3, norm="latent", cache_format="v3.2", q_format=rk.StaticFP8(), interleaved=False),
+    "latent-v4": latent(1, latent_dim=448, nope_dim=448, cache_format="v4", short_slots=True, **OWN_TABLE),
 }
 
 

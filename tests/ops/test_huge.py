@@ -11,7 +11,7 @@ from tests.support.parameters import every_op, over
 
 pytestmark = [pytest.mark.gpu, pytest.mark.alone]
 
-SHARED = ("cos_sin", "q_weight", "k_weight", "k_scale", "v_scale", "k_cache", "v_cache")
+SHARED = ("cos_sin", "q_weight", "k_weight", "k_scale", "v_scale", "k_cache", "v_cache", "weight", "cache")
 CONTIGUOUS = {
     "rope-2^31": (rope(32, 0, 128, **OWN_TABLE), 524289),
     "rope-2^32": (rope(32, 1, 128, **OWN_TABLE), 1048577),

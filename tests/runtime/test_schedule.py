@@ -18,7 +18,7 @@ from tests.support.schedules import forced
 
 specs = st.builds(
     lambda geometry, in_place: geometry.construct()._spec(geometry.options["alignment"], in_place),
-    strategies.geometries(),
+    strategies.geometries(("rope", "vision", "tail", "fused", "activation")),
     st.booleans(),
 )
 sm_counts = st.integers(1, 400)

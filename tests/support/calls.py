@@ -41,10 +41,11 @@ class Geometry:
         return self.kind(**self.options)
 
     def call(self, tokens, device, layout=OUT_OF_PLACE, op=None):
-        kinds = {rk.ActivationForward: ActivationCall, rk.FusedRoPEForward: FusedCall}
-        if self.options.get("quantize") or self.options.get("masked"):
-            from tests.support.quantized_calls import QuantizedActivationCall, QuantizedTailCall
+        from tests.support.latent_calls import LatentCall
+        from tests.support.quantized_calls import QuantizedActivationCall, QuantizedTailCall
 
+        kinds = {rk.ActivationForward: ActivationCall, rk.FusedRoPEForward: FusedCall, rk.LatentRoPEForward: LatentCall}
+        if self.options.get("quantize") or self.options.get("masked"):
             kinds = {rk.ActivationForward: QuantizedActivationCall, rk.TailRoPEForward: QuantizedTailCall}
         op = op or self.construct().prepare(device)
         return kinds.get(self.kind, RotaryCall)(op, self.options, tokens, device, layout)
@@ -194,6 +195,13 @@ class RotaryCall(Call):
         assert_same_bits(out, oracle.rotate(*inputs, **self.rotation))
 
 
+def draw_slots(slots, capacity):
+    """Distinct ones, of which three in seven are outside the cache."""
+    slots.copy_(torch.randperm(capacity)[: len(slots)])
+    slots[2::7], slots[3::7] = -1, capacity
+    slots[4::7] = 2**32 + 1 if slots.dtype is torch.int64 else 2**31 - 1
+
+
 class FusedCall(RotaryCall):
     page_size, head_major = 5, False
 
@@ -233,10 +241,7 @@ class FusedCall(RotaryCall):
             elif name.endswith("_scale"):
                 tensor.uniform_(0.003, 0.3)
             elif name == "slots":
-                capacity = self.arguments["k_cache"].shape[:2].numel()
-                tensor.copy_(torch.randperm(capacity)[: len(tensor)])
-                tensor[2::7], tensor[3::7] = -1, capacity
-                tensor[4::7] = 2**32 + 1 if tensor.dtype is torch.int64 else 2**31 - 1
+                draw_slots(tensor, self.arguments["k_cache"].shape[:2].numel())
 
     def compare_heads(self, out, inputs, weight):
         x, *angles = inputs

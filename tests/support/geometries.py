@@ -23,6 +23,10 @@ def tail(heads, head_dim, **options):
     return Geometry(rk.TailRoPEForward, {"num_heads": heads, "head_dim": head_dim, **options})
 
 
+def latent(heads, **options):
+    return Geometry(rk.LatentRoPEForward, {"num_heads": heads, **options})
+
+
 def activation(name, width, **options):
     return Geometry(rk.ActivationForward, {"name": name, "width": width, **options})
 
@@ -93,6 +97,8 @@ EVERY_OP = {
     "activation-fp8": activation("silu_and_mul", 256, quantize=COLUMNS),
     "activation-masked": activation("silu_and_mul", 256, quantize=rk.NVFP4(layout="tiled"), masked=True),
     "tail-fp8": tail(3, 128, quantize=FORMATS["fp8-packed"], **OWN_TABLE),
+    "latent": latent(3, latent_dim=64, nope_dim=32, cache_format=FORMATS["static"]),
+    "latent-v4": latent(3, latent_dim=448, norm="row", cache_format="v4", **OWN_TABLE),
 }
 
 FP8 = torch.float8_e4m3fn
@@ -154,12 +160,31 @@ QUANTIZED = {
     },
 }
 
+_STATIC = FORMATS["static"]
+LATENT = {
+    "deepseek-v3.2": latent(128, norm="latent", cache_format="v3.2", **_DEEPSEEK),
+    "deepseek-absorbed": latent(16, nope_dim=512, **_DEEPSEEK),
+    "deepseek-absorbed-fp8": latent(128, nope_dim=512, q_format=_STATIC, cache_format=_STATIC),
+    "glm-5": latent(64, norm="latent", eps=1e-5, nope_dim=192, table_dtype=torch.bfloat16),
+    "mistral-4": latent(32, latent_dim=256, norm="latent", cache_format=_STATIC, short_slots=True),
+    "minicpm3": latent(40, latent_dim=256, rotary_dim=32, interleaved=False, norm="latent", dtype=torch.float16),
+    "deepseek-v4": latent(0, latent_dim=448, norm="row", cache_format="v4", **_COMPRESSED),
+    "deepseek-v4-query": latent(8, latent_dim=448, nope_dim=448, cache_format="v4", short_slots=True),
+    "latent-mrope": latent(5, mrope_section=[12, 10, 10], mrope_interleaved=True, cache_format="v3.2"),
+    "latent-odd": latent(
+        3, latent_dim=37, rotary_dim=6, nope_dim=5, norm="row", q_format=_STATIC, cache_format=_STATIC, inverse=True
+    ),
+    "latent-widest-norm": latent(1, latent_dim=768, rotary_dim=256, norm="row", dtype=torch.float32, fma_order="sin"),
+    "latent-wide": latent(2, latent_dim=2200, rotary_dim=200, nope_dim=24, interleaved=False),
+}
+
 # What `python -m tools.machine_code` compiles: every branch of every kernel.
 COMPILED = {
     **WIDE,
     **NARROW,
     **ENGINE_FORMS,
     **QUANTIZED,
+    **LATENT,
     **{f"{name}-no-pdl": WIDE[name].but(pdl=False) for name in ("neox", "fused", "gated")},
     "fused-v-norm-alone": fused(4, 2, 128, qk_norm=False, v_norm=True, cache_dtype=torch.bfloat16),
     "fused-qwen3.5": fused(6, 1, 256, rotary_dim=64, weight_offset=1.0, mrope_section=[11, 11, 10]),

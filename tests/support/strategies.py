@@ -3,9 +3,10 @@
 import torch
 from hypothesis import strategies as st
 
+import rope_kernels as rk
 from tests.support import oracle
 from tests.support.calls import OWN_TABLE, Layout
-from tests.support.geometries import activation, fused, rope, tail, vision
+from tests.support.geometries import activation, fused, latent, rope, tail, vision
 
 DTYPES = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])
 
@@ -20,7 +21,7 @@ layouts = st.builds(
 
 
 @st.composite
-def geometries(draw, kinds=("rope", "vision", "tail", "fused", "activation")):
+def geometries(draw, kinds=("rope", "vision", "tail", "fused", "activation", "latent")):
     kind, dtype = draw(st.sampled_from(kinds)), draw(DTYPES)
     alignment = draw(st.sampled_from([size for size in (16, 32, 8, 4, 2) if size >= dtype.itemsize]))
     common, unit = {"dtype": dtype, "alignment": alignment}, draw(st.sampled_from([8, 16, 4, 2, 1]))
@@ -36,15 +37,13 @@ def geometries(draw, kinds=("rope", "vision", "tail", "fused", "activation")):
         return vision(heads, 4 * pairs, layout=draw(st.sampled_from(["moonvit", "qwen_vl"])), **common)
     if kind == "tail":
         return tail(heads, before + 2 * pairs, rotary_dim=2 * pairs, **common)
-    common |= {
-        "rotary_dim": 2 * pairs,
-        "rotary_offset": before,
-        "interleaved": draw(st.booleans()),
-        "table_dtype": draw(DTYPES),
-    }
+    common |= {"rotary_dim": 2 * pairs, "interleaved": draw(st.booleans()), "table_dtype": draw(DTYPES)}
     if draw(st.booleans()):
         low, high = sorted(draw(st.integers(0, pairs)) for _ in range(2))
         common |= {"mrope_section": [low, high - low, pairs - high], "mrope_interleaved": draw(st.booleans())}
+    if kind == "latent":
+        return draw(_latent_geometries(common, unit))
+    common |= {"rotary_offset": before}
     shape = (heads, draw(st.integers(0, 5)), before + 2 * pairs + after)
     if kind == "rope":
         return rope(*shape, **common)
@@ -63,3 +62,20 @@ def geometries(draw, kinds=("rope", "vision", "tail", "fused", "activation")):
         cache_dtype=cache_dtype,
         **common,
     )
+
+
+@st.composite
+def _latent_geometries(draw, common, unit):
+    heads, formats = draw(st.integers(0, 9)), st.sampled_from([None, rk.StaticFP8()])
+    options = {
+        "latent_dim": unit * draw(st.integers(1, 40)),
+        "norm": draw(st.sampled_from([None, "latent", "row"])),
+        "cache_format": draw(formats),
+        "short_slots": draw(st.booleans()),
+    }
+    if heads:
+        options |= {"nope_dim": unit * draw(st.integers(0, 9)), "q_format": draw(formats)}
+    if common["dtype"] is torch.bfloat16 and "mrope_section" not in common and draw(st.booleans()):
+        cache_format, latent_dim = draw(st.sampled_from([("v3.2", 512), ("v4", 448)]))
+        options |= {"cache_format": cache_format, "latent_dim": latent_dim, "rotary_dim": 64}
+    return latent(heads, **common | options)

@@ -6,13 +6,13 @@ from cutlass import Float32, Uint32, const_expr, cute
 
 from rope_kernels.dsl.angles import AngleReader
 from rope_kernels.dsl.fragments import round_into
-from rope_kernels.dsl.heads import Cell, head_address
+from rope_kernels.dsl.heads import Cell, converted, head_address
 from rope_kernels.dsl.kernel import Kernel, Thread
 from rope_kernels.dsl.memory import offset
 from rope_kernels.dsl.norm import normalize
 from rope_kernels.dsl.rotation import rotate
 from rope_kernels.dsl.select import Condition, both, pick, where
-from rope_kernels.ops.fused.outputs import CacheRow, HeadScales, converted
+from rope_kernels.ops.fused.outputs import CacheRow, HeadScales
 from rope_kernels.spec import Index
 
 

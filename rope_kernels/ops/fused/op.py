@@ -261,7 +261,7 @@ class FusedRoPEForward(TextRotaryForward):
         return (False,)
 
     def _spec(self, access: int, mode: bool) -> FusedSpec:
-        cached, quantizes = self._cache_dtype is not None, {self._cache_dtype, self._q_dtype} & {*FP8_DTYPES}
+        quantizes = {self._cache_dtype, self._q_dtype} & {*FP8_DTYPES}
         return FusedSpec(
             **vars(super()._spec(access, False)),
             norm=self._norm,
@@ -269,7 +269,6 @@ class FusedRoPEForward(TextRotaryForward):
             q_dtype=STORAGE_TYPES[self._q_dtype or self._dtype],
             cache_dtype=STORAGE_TYPES[self._cache_dtype] if self._cache_dtype else None,
             v_head_dim=self._v_head_dim or self._rotation.head_dim,
-            short_slots=self._short_slots and cached,
             per_head_scales=self._per_head_scales and bool(quantizes),
         )
 

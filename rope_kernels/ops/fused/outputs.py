@@ -1,14 +1,12 @@
-"""Where the fused kernel's results go in a cache, and how they become FP8. `tensor` is 0, 1 or 2 for Q, K or V."""
+"""Where the fused kernel's results go in a cache, and their FP8 scales. `tensor` is 0, 1 or 2 for Q, K or V."""
 
 from typing import Any
 
 from cutlass import Float32, Uint32
 
-from rope_kernels.dsl.fragments import floats, fragment
-from rope_kernels.dsl.heads import Cell
-from rope_kernels.dsl.indices import read_counted_index, read_index, within
+from rope_kernels.dsl.fragments import fragment
+from rope_kernels.dsl.indices import locate_slot, read_slot
 from rope_kernels.dsl.memory import load, offset
-from rope_kernels.dsl.quantizers import quantize_into
 from rope_kernels.dsl.select import Condition, pick
 from rope_kernels.ops.fused.spec import FusedSpec
 from rope_kernels.spec import DType, Index
@@ -30,8 +28,7 @@ class CacheRow:
 
     def read_slot(self, token: Index) -> None:
         if self.spec.cache_dtype:
-            slots = self.arguments.slots
-            self.slot = read_counted_index(slots, token) if self.spec.short_slots else read_index(slots, token)
+            self.slot = read_slot(self.arguments.slots, token)
 
     def locate(self) -> tuple[Condition, Index, Index]:
         """Whether this thread writes to the row, the row's address, and the stride of its heads.
@@ -40,11 +37,10 @@ class CacheRow:
         """
         if not self.spec.cache_dtype:
             return False, 0, 0
-        shape, cache, slot = self.arguments.k_cache, self.cache, self.slot
-        writes, page_size = (self.tensor != 0) & within(slot, shape.slots), Uint32(shape.page_size)
-        page = Uint32(slot) // page_size
-        row = offset(cache.address, (page, cache.page_stride), (Uint32(slot) - page * page_size, cache.row_stride))
-        return writes, row, cache.head_stride
+        cache, is_kv = self.cache, self.tensor != 0
+        is_inside, page, row = locate_slot(self.slot, self.arguments.k_cache)
+        start = offset(cache.address, (page, cache.page_stride), (row, cache.row_stride))
+        return is_kv & is_inside, start, cache.head_stride
 
 
 class HeadScales:
@@ -70,16 +66,6 @@ class HeadScales:
             load(address, registers, 4, is_quantized & exists)
 
     def values(self) -> list[Any]:
-        """Each head's register, or None."""
-        return (
-            self.registers if len(self.registers) == len(self.heads) else (self.registers or [None]) * len(self.heads)
-        )
-
-
-def converted(cell: Cell, dtype: DType, scale: Any) -> Cell:
-    """The cell itself, or for FP8 its codes."""
-    if dtype.itemsize > 1:
-        return cell
-    codes = Cell(cell.tiles, cell.index, dtype, width=cell.width)
-    quantize_into(codes.values, floats(cell.values), Float32(scale[0]))
-    return codes
+        """Each head's, or None."""
+        values = [Float32(register[0]) for register in self.registers] or [None]
+        return values * (len(self.heads) // len(values))

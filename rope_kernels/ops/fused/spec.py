@@ -18,7 +18,6 @@ class FusedSpec(RopeSpec):
     q_dtype: DType
     cache_dtype: DType | None
     v_head_dim: int
-    short_slots: bool
     per_head_scales: bool
 
     @property

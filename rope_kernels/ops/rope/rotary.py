@@ -1,7 +1,7 @@
 """What the RoPE ops share: the rotation's options, the table, and the forms of Q, K and the angles."""
 
 from collections.abc import Mapping
-from typing import Any, get_args
+from typing import Any, ClassVar, get_args
 
 import torch
 
@@ -45,6 +45,8 @@ def checked_rotation(
 class RotaryForward(Forward):
     """An op that runs the RoPE kernel, or one built on it."""
 
+    _FEWEST_HEADS: ClassVar[int] = 1
+
     def __init__(
         self,
         *,
@@ -59,7 +61,7 @@ class RotaryForward(Forward):
         pdl: bool,
     ) -> None:
         super().__init__(dtype=dtype, alignment=alignment, pdl=pdl)
-        self._q_heads = integer("num_heads", num_heads, maximum=MAX_HEADS)
+        self._q_heads = integer("num_heads", num_heads, minimum=self._FEWEST_HEADS, maximum=MAX_HEADS)
         self._k_heads = integer("num_kv_heads", num_kv_heads, minimum=0, maximum=MAX_HEADS)
         self._rotation, self._angles, self._frequencies = rotation, angles, frequencies
         self._table_dtype = TORCH_TYPES[angles.dtype]

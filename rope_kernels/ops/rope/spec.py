@@ -44,7 +44,7 @@ class RopeSpec(Spec):
         return len(self.angles.runs(self.tiles(Tiling(self.widest_vector)).cell_size // 2)[0])
 
     def tiles(self, tiling: Tiling) -> HeadTiles:
-        return HeadTiles(self, tiling, self.rotation, self.heads, whole_head=self.whole_head, summed=False)
+        return HeadTiles(self, tiling, self.rotation, self.heads, whole_head=self.whole_head)
 
     def tilings(self) -> tuple[Tiling, ...]:
         plain = Tiling(self.widest_vector, late_release=bool(self.angles.axes))

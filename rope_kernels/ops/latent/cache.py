@@ -1,0 +1,92 @@
+"""The latent cache as a tensor: its formats, its checks and its allocation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from rope_kernels.checks.errors import LayoutError
+from rope_kernels.checks.options import integer, one_of
+from rope_kernels.checks.overlap import Axes
+from rope_kernels.checks.symbols import any_of
+from rope_kernels.checks.tensors import Form, RowPages, Sizes
+from rope_kernels.checks.views import View
+from rope_kernels.dtypes import FLOAT_DTYPES, TORCH_TYPES
+from rope_kernels.ops.latent.spec import PACKED_ROWS, PACKED_VECTOR, LatentSpec
+from rope_kernels.quantization.formats import StaticFP8
+from rope_kernels.spec import DType, Index
+from rope_kernels.tiling import ceil_div
+
+CacheFormat = StaticFP8 | Literal["v3.2", "v4"] | None
+FP8_STORAGE = (torch.float8_e4m3fn, torch.uint8)
+
+
+def latent_cache(
+    pages: int,
+    page_size: int,
+    *,
+    cache_format: CacheFormat = None,
+    width: int = 576,
+    dtype: torch.dtype = torch.bfloat16,
+    device: torch.device | str | int = "cuda",
+) -> torch.Tensor:
+    """A zeroed cache for `LatentRoPEForward`.
+
+    Args:
+        pages: Pages.
+        page_size: Tokens in a page.
+        cache_format: The op's. A `"v4"` page starts on a multiple of 576 bytes, as FlashMLA needs.
+        width: `latent_dim + rotary_dim`. `"v3.2"` and `"v4"` have their own.
+        dtype: The op's, which an unquantized cache has.
+        device: Where it is.
+
+    Raises:
+        TypeError: An argument is of the wrong kind.
+        ValueError: A size is not positive, or the format is unknown.
+
+    Examples:
+        >>> cache = rk.latent_cache(10, 64, cache_format="v4", device="cpu")
+        >>> cache.shape, cache.stride(), cache.dtype
+        (torch.Size([10, 64, 584]), (37440, 584, 1), torch.uint8)
+    """
+    shape = integer("pages", pages), integer("page_size", page_size)
+    width, dtype = integer("width", width), one_of("dtype", dtype, FLOAT_DTYPES)
+    cache_format = checked_cache_format(cache_format)
+    if not isinstance(cache_format, str):
+        return torch.zeros(*shape, width, dtype=torch.float8_e4m3fn if cache_format else dtype, device=device)
+    row = PACKED_ROWS[cache_format]
+    used = shape[1] * row.width
+    padded = torch.zeros(shape[0], ceil_div(used, row.pitch) * row.pitch, dtype=torch.uint8, device=device)
+    return padded[:, :used].view(*shape, row.width)
+
+
+def checked_cache_format(cache_format: CacheFormat) -> CacheFormat:
+    choices: list[CacheFormat] = [None, StaticFP8(), "v3.2", "v4"]
+    return one_of("cache_format", cache_format, choices)
+
+
+def cache_form(spec: LatentSpec) -> Form:
+    if row := spec.packed:
+        kind = WholePages if row.scales_last else RowPages
+        return kind(FP8_STORAGE[::-1], row.width, vector=PACKED_VECTOR, option="cache_format").output()
+    width, is_fp8 = spec.latent_dim + spec.rotation.rotary_dim, spec.cache is DType.FP8
+    dtype, narrowing = (FP8_STORAGE, spec.dtype.itemsize) if is_fp8 else (TORCH_TYPES[spec.dtype], 1)
+    return RowPages(dtype, width, vector=spec.row_vector, narrowing=narrowing, option="cache_format").output()
+
+
+@dataclass(frozen=True)
+class WholePages(RowPages):
+    """Each page is one run of bytes. Its rows only give its size, so they need no alignment."""
+
+    def describe(self, view: View, sizes: Sizes) -> Sequence[Index]:
+        words = super().describe(view, sizes)
+        if all(view.shape) and not any_of([view.strides[1] == self.width, view.shape[1] == 1]):
+            raise LayoutError(
+                f"{view.name} must have strides (any, {self.width}, 1), since a page keeps its scales after all its "
+                f"rows, got {view.layout}: latent_cache() makes one"
+            )
+        return words
+
+    def aligned_axes(self, view: View) -> Axes:
+        return view.axes[:1]

@@ -1,0 +1,116 @@
+"""The MLA prologue. A warp works on a token's cache row, on `q_pe`, or on `q_nope`."""
+
+from typing import Any
+
+from cutlass import Float32, const_expr, cute
+
+from rope_kernels.dsl.angles import AngleReader
+from rope_kernels.dsl.fragments import floats, round_into
+from rope_kernels.dsl.heads import Cell, converted, head_address
+from rope_kernels.dsl.kernel import Kernel, Thread
+from rope_kernels.dsl.memory import offset
+from rope_kernels.dsl.norm import normalize
+from rope_kernels.dsl.quantizers import read_scale
+from rope_kernels.dsl.rotation import rotate
+from rope_kernels.ops.latent.writer import RowWriter
+from rope_kernels.spec import Index
+from rope_kernels.tiling import WARP, HeadTiles
+
+
+class LatentKernel(Kernel):
+    name = "latent"
+
+    @cute.jit
+    def work(self, arguments: Any, thread: Thread) -> None:
+        tiles = self.tiles
+        if const_expr(not self.spec.q_heads) or thread.tile < tiles.row_threads:
+            self.row(arguments, thread)
+        elif thread.tile < tiles.row_threads + tiles.q_pe.threads_per_token:
+            self.q(arguments, thread, tiles.q_pe, thread.tile - tiles.row_threads)
+        elif const_expr(self.spec.nope_dim > 0):
+            tile = thread.tile - tiles.q_nope_start  # unsigned, so huge for a spare thread of q_pe's last warp
+            if tile < tiles.q_nope.threads_per_token:
+                self.q(arguments, thread, tiles.q_nope, tile)
+
+    @cute.jit
+    def q(self, arguments: Any, thread: Thread, tiles: HeadTiles, tile: Index) -> None:
+        spec, is_pe = self.spec, tiles is self.tiles.q_pe
+
+        # Find the work: one cell, in each of a few heads.
+        _, heads, (index,) = tiles.locate(tile)
+        cells = [Cell(tiles, index, spec.dtype, exists) for _, exists in heads]
+        source, start = arguments.q_pe if const_expr(is_pe) else arguments.q_nope, is_pe * spec.nope_dim
+
+        # Set up while the previous kernel still runs.
+        sources = [head_address(source, thread.token, head) for head, _ in heads]
+        targets = [head_address(arguments.q_out, thread.token, h) + start * spec.q_dtype.itemsize for h, _ in heads]
+        for cell, address in zip(cells, sources, strict=True):
+            cell.prefetch(address, thread.prefetches)
+        reader = AngleReader(spec.angles, tiles, arguments, thread, [index], self.tiling.guess)
+        self.handshake.wait(*sources, *targets, *reader.addresses)
+
+        # Load.
+        for cell, address in zip(cells, sources, strict=True):
+            cell.load(address)
+        scale = read_scale(arguments.q_scale)
+        turns, (angles,) = reader.read(self.handshake)
+
+        # Rotate q_pe, unless this is padding, and store.
+        if const_expr(is_pe):
+            if turns:
+                for turning in cells:
+                    round_into(turning.values, rotate(spec.rotation, floats(turning.values), angles))
+        for cell, address, (_, exists) in zip(cells, targets, heads, strict=True):
+            converted(cell, spec.q_dtype, scale).store(address, exists)
+
+    @cute.jit
+    def row(self, arguments: Any, thread: Thread) -> None:
+        spec, token = self.spec, thread.token
+
+        # Find the work: a few vectors of the latent, and a few pairs of k_pe.
+        latent, k_pe = (self._cells(tiles, thread) for tiles in (self.tiles.latent, self.tiles.k_pe))
+        normed = latent + k_pe * (spec.norm == "row")
+        weights = [Cell(cell.tiles, cell.index, spec.dtype) for cell in normed if spec.norm]
+
+        # Set up while the previous kernel still runs.
+        sources = [_row_address(rows, token) for rows in (arguments.latent, arguments.k_pe)]
+        inputs = [(cell, address) for cells, address in zip((latent, k_pe), sources, strict=True) for cell in cells]
+        inputs += [(cell, arguments.weight.address + self._start(cell) * cell.itemsize) for cell in weights]
+        for cell, address in inputs[: len(latent + k_pe)]:
+            cell.prefetch(address, thread.prefetches)
+        indices = [cell.index for cell in k_pe]
+        reader = AngleReader(spec.angles, self.tiles.k_pe, arguments, thread, indices, self.tiling.guess)
+        writer = RowWriter(spec, arguments, token)
+        self.handshake.wait(*[address for _, address in inputs], *reader.addresses, *writer.addresses)
+
+        # Load, with every request on its way before the first is used.
+        for cell, address in inputs:
+            cell.load(address)
+        writer.load()
+        is_live, angles = reader.read(self.handshake)
+
+        # Normalize and rotate, with one rounding.
+        values = normalize(spec.rms_norm, WARP, Float32(1 / spec.normed_width), normed, weights, True)
+        values += [floats(cell.values) for cell in (latent + k_pe)[len(normed) :]]
+        for cell, cell_values in zip(normed[: len(weights)], values, strict=False):
+            round_into(cell.values, cell_values)
+        for turning, cell_values, cell_angles in zip(k_pe, values[len(latent) :], angles, strict=True):
+            if is_live:
+                round_into(turning.values, rotate(spec.rotation, cell_values, cell_angles))
+
+        # Store the cache's row, and then the outputs that the call has.
+        writer.store(latent, k_pe)
+        for cells, out in zip((latent, k_pe), (arguments.latent_out, arguments.k_pe_out), strict=True):
+            for cell in cells * spec.has_row_outputs:
+                cell.store(_row_address(out, token), out.address != 0)
+
+    def _start(self, cell: Cell) -> int:
+        """Where in the row this cell's tensor begins."""
+        return self.spec.latent_dim if cell.tiles is self.tiles.k_pe else 0
+
+    def _cells(self, tiles: HeadTiles, thread: Thread) -> list[Cell]:
+        return [Cell(tiles, index, self.spec.dtype) for index in tiles.locate(thread.tile)[2]]
+
+
+def _row_address(rows: Any, token: Index) -> Index:
+    return offset(rows.address, (token, rows.token_stride))

@@ -1,0 +1,55 @@
+"""The latent op in plain PyTorch."""
+
+from typing import Any
+
+import torch
+
+from rope_kernels.ops.fused.reference import quantized, rms_norm, write_cache
+from rope_kernels.ops.latent.spec import LatentSpec, PackedRow
+from rope_kernels.ops.rope.reference import TokenAngles, as_heads, rotate_into, token_angles
+from rope_kernels.quantization.arithmetic import encode
+
+
+def run(spec: LatentSpec, tensors: Any) -> None:
+    angles = token_angles(spec, tensors)
+    if spec.q_heads:
+        parts = [as_heads(tensors.q_nope, spec.nope_dim)] if spec.nope_dim else []
+        q = torch.cat([*parts, _turned(spec, as_heads(tensors.q_pe, spec.rotation.rotary_dim), angles)], dim=2)
+        as_heads(tensors.q_out, q.shape[2]).copy_(quantized(q, spec.q_dtype, tensors.q_scale))
+
+    row = torch.cat([tensors.latent.flatten(1), tensors.k_pe.flatten(1)], dim=1)[:, None]
+    dtype = row.dtype
+    if spec.norm:
+        normed = rms_norm(row[..., : spec.normed_width], spec.rms_norm, tensors.weight)
+        row = torch.cat([normed, row[..., spec.normed_width :].float()], dim=2)
+    latent, k_pe = row[..., : spec.latent_dim].to(dtype), _turned(spec, row[..., spec.latent_dim :], angles, dtype)
+    for out, y in ((tensors.latent_out, latent), (tensors.k_pe_out, k_pe)):
+        if out is not None:
+            out.copy_(y.view(out.shape))
+
+    if isinstance(spec.cache, PackedRow):
+        _write_packed(spec.cache, tensors.cache, latent[:, 0], k_pe[:, 0], tensors.slots)
+    else:
+        rows = quantized(torch.cat([latent, k_pe], dim=2), spec.cache, tensors.cache_scale)
+        write_cache(tensors.cache, rows[:, 0], tensors.slots)
+
+
+def _turned(spec: LatentSpec, x: torch.Tensor, angles: TokenAngles, dtype: torch.dtype | None = None) -> torch.Tensor:
+    result = x.to(dtype or x.dtype, memory_format=torch.contiguous_format, copy=True)
+    rotate_into(result, x, spec.rotation, angles)
+    return result
+
+
+def _write_packed(
+    form: PackedRow, cache: torch.Tensor, latent: torch.Tensor, k_pe: torch.Tensor, slots: torch.Tensor
+) -> None:
+    codes, stored = encode(form.quantizer, latent, None)
+    assert stored is not None
+    codes, scales, k_pe = (part.contiguous().view(torch.uint8) for part in (codes, stored, k_pe))
+    if not form.scales_last:
+        write_cache(cache, torch.cat([codes, scales, k_pe], dim=1), slots)
+        return
+    page_size, scales = cache.shape[1], torch.nn.functional.pad(scales, (0, form.scale_bytes - scales.shape[1]))
+    regions = cache.flatten(1).split([page_size * form.pitch, page_size * form.scale_bytes], dim=1)
+    for region, rows in zip(regions, (torch.cat([codes, k_pe], dim=1), scales), strict=True):
+        write_cache(region.unflatten(1, (page_size, rows.shape[1])), rows, slots)

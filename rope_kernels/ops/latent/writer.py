@@ -1,0 +1,57 @@
+"""Writes a token's row to the latent cache, in any of its formats."""
+
+from typing import Any
+
+from cutlass import Uint8
+
+from rope_kernels.dsl.fragments import floats
+from rope_kernels.dsl.heads import Cell, converted
+from rope_kernels.dsl.indices import locate_slot, read_slot
+from rope_kernels.dsl.largest import across_lanes, largest_of
+from rope_kernels.dsl.memory import offset, store, store_one
+from rope_kernels.dsl.quantizers import Encoder, read_scale
+from rope_kernels.dsl.select import Condition, both, where
+from rope_kernels.ops.latent.spec import PACKED_VECTOR, LatentSpec, PackedRow
+from rope_kernels.spec import Index
+
+
+class RowWriter:
+    """Construct it before the PDL wait, call `load` with the thread's other loads, and then `store`.
+
+    Attributes:
+        addresses: Those that can be computed before the wait.
+    """
+
+    def __init__(self, spec: LatentSpec, arguments: Any, token: Index) -> None:
+        self.spec, self.arguments, self.token = spec, arguments, token
+        self.addresses = [*arguments.slots, *arguments.cache, *(arguments.cache_scale or ())]
+
+    def load(self) -> None:
+        self.slot, self.scale = read_slot(self.arguments.slots, self.token), read_scale(self.arguments.cache_scale)
+
+    def store(self, latent: list[Cell], k_pe: list[Cell]) -> None:
+        cache, form = self.arguments.cache, self.spec.cache
+        writes, page, row = locate_slot(self.slot, self.arguments.cache)
+        page_start = offset(cache.address, (page, cache.page_stride))
+        if not isinstance(form, PackedRow):
+            start = offset(page_start, (row, cache.row_stride))
+            for cells, channel in ((latent, 0), (k_pe, self.spec.latent_dim)):
+                for cell in cells:
+                    converted(cell, form, self.scale).store(start + channel * form.itemsize, writes)
+            return
+        start = offset(page_start, (row, form.pitch if form.scales_last else cache.row_stride))
+        after_rows = offset(page_start, (cache.page_size, form.pitch), (row, form.scale_bytes))
+        for cell in latent:
+            self._store_codes(form, cell, start, after_rows if form.scales_last else start + form.latent_dim, writes)
+        for cell in k_pe:
+            cell.store(start + form.k_pe_offset, writes)
+
+    def _store_codes(self, form: PackedRow, cell: Cell, codes: Index, scales: Index, writes: Condition) -> None:
+        """The lanes past the latent's end make one more group, whose scale is the zero that pads the others."""
+        ((_, channel, exists),), group, y = cell.chunks, form.quantizer.group, floats(cell.values)
+        assert group is not None
+        encoder, access = Encoder(form.quantizer, None, has_fp4=False), min(self.spec.access, PACKED_VECTOR)
+        step = encoder.step(across_lanes(largest_of(y), group // len(y)))
+        store(offset(codes, (channel, 1)), encoder.codes(y, step), access, both(writes, exists))
+        stored, size = (where(exists, step.stored, Uint8(0)), 1) if form.scales_last else (step.stored, 4)
+        store_one(offset(scales, (channel // group, size)), stored, both(writes, channel % group == 0), access)

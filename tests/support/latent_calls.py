@@ -1,0 +1,149 @@
+"""A call of the latent op, checked byte by byte against the oracles."""
+
+import torch
+
+import rope_kernels as rk
+from tests.support import oracle, quantized_oracle
+from tests.support.calls import RotaryCall, draw_slots
+from tests.support.memory import assert_same_bits, assert_within_ulps, awkward_values, bits, guarded
+
+FP8 = torch.float8_e4m3fn
+# The latent's format, and a token's bytes.
+PACKED = {
+    "v3.2": (rk.FP8(128, power_of_two=True, floor=0.0448), 656),
+    "v4": (rk.FP8(64, power_of_two=True, floor=1e-4, layout="packed"), 584),
+}
+
+
+def places(cache_format, cache, slots):
+    """The index in `cache` of each element of those slots' rows. A "v4" row is given in the order of a "v3.2" one."""
+    page_size, width = cache.shape[1:]
+    page, row, column = slots[:, None] // page_size, slots[:, None] % page_size, torch.arange(width).to(slots.device)
+    if cache_format != "v4":
+        return page, row, column
+    scale = 576 * page_size + 8 * row + column - 448
+    byte = torch.where(column < 448, 576 * row + column, torch.where(column < 456, scale, 576 * row + column - 8))
+    return page, byte // width, byte % width
+
+
+def read_rows(cache_format, cache, slots, scale=None):
+    """The FP32 values that an attention kernel would take from those slots."""
+    rows = bits(cache)[places(cache_format, cache, slots)]
+    if cache_format not in PACKED:
+        return rows.view(FP8).float() * scale if cache_format else rows.view(cache.dtype).float()
+    latent_dim = 512 if cache_format == "v3.2" else 448
+    codes, scales, k_pe = (part.contiguous() for part in rows.tensor_split([latent_dim, -128], dim=1))
+    steps = scales.view(torch.float32) if cache_format == "v3.2" else (scales.view(torch.uint8)[:, :7] - 127.0).exp2()
+    latent = codes.view(FP8).float() * steps.repeat_interleave(latent_dim // steps.shape[1], dim=1)
+    return torch.cat([latent, k_pe.view(torch.bfloat16).float()], dim=1)
+
+
+class LatentCall(RotaryCall):
+    """With a norm it has `latent_out` and `k_pe_out`, since only they tell the bits that the cache must hold."""
+
+    page_size = 6
+
+    def allocate(self):
+        options, arguments, (q_in_place, row_in_place) = self.options, self.arguments, self.layout.in_place
+        self.head_dim, self.latent_dim = options.get("rotary_dim", 64), options.get("latent_dim", 512)
+        self.pairs, self.vision, self.cache_format = self.head_dim // 2, False, options.get("cache_format")
+        self.rotation = {"interleaved": options.get("interleaved", True)}
+        self.rotation |= {key: options[key] for key in ("inverse", "fma_order") if key in options}
+        heads, nope_dim, norm = options["num_heads"], options.get("nope_dim", 0), options.get("norm")
+
+        row = self.strided(self.tokens, self.latent_dim + self.head_dim)
+        arguments["latent"], arguments["k_pe"] = row.split([self.latent_dim, self.head_dim], dim=1)
+        self.rotated = [("latent", "latent_out"), ("k_pe", "k_pe_out")]
+        for source, target in self.rotated if norm or row_in_place else ():
+            shape = arguments[source].shape
+            arguments[target] = arguments[source] if row_in_place else self.strided(*shape, gaps=2)
+        if norm:
+            arguments["weight"] = self.strided(self.latent_dim + self.head_dim * (norm == "row"))
+        if heads:
+            arguments["q_pe"] = arguments["q_out"] = self.heads(heads)
+            if nope_dim or options.get("q_format") or not q_in_place:
+                dtype = options.get("q_format") and FP8
+                arguments["q_out"] = self.heads(heads, gaps=2, dtype=dtype, head_dim=nope_dim + self.head_dim)
+        if nope_dim:
+            arguments["q_nope"] = self.heads(heads, gaps=3, head_dim=nope_dim)
+        for name in ("q", "cache"):
+            if options.get(f"{name}_format") == rk.StaticFP8():
+                arguments[f"{name}_scale"] = guarded((1,), torch.float32, self.device)
+        arguments["slots"] = self.indices(self.tokens * 2 // 3 if options.get("short_slots") else self.tokens)
+        self.allocate_cache(self.page_size)
+        self.allocate_angles(tail=False)
+
+    def allocate_cache(self, page_size):
+        shape = self.tokens // page_size + 2, page_size
+        if self.cache_format in PACKED:
+            width, gap = PACKED[self.cache_format][1], self.layout.gap * 16
+            row_stride = width + gap * (self.cache_format != "v4")
+            strides = -(-page_size * row_stride // 16) * 16 + gap, row_stride, 1
+            cache = guarded((*shape, width), torch.uint8, self.device, strides, 2 * self.layout.offset)
+        else:
+            cache = self.strided(*shape, self.latent_dim + self.head_dim, dtype=self.cache_format and FP8)
+        self.arguments["cache"] = cache
+        self.outputs = [tensor for name, tensor in self.arguments.items() if name.endswith("_out") or name == "cache"]
+
+    def execute(self, **changes):
+        return self.op.execute(**{"q_pe": None, "q_out": None} | self.arguments | changes)
+
+    def refresh(self):
+        super().refresh()
+        for name, tensor in self.arguments.items():
+            if name in ("q_pe", "q_nope"):
+                awkward_values(tensor)
+            elif name == "weight":
+                tensor.normal_(1, 0.3)
+            elif name.endswith("_scale"):
+                tensor.uniform_(0.003, 0.3)
+        draw_slots(self.arguments["slots"], self.arguments["cache"].shape[:2].numel())
+
+    def compare(self, before):
+        angles = self.angles(before)
+        if "q_pe" in before:
+            q = oracle.rotate(self.by_head(before["q_pe"]), *angles, **self.rotation)
+            if "q_nope" in before:
+                q = torch.cat([before["q_nope"].reshape(*q.shape[:2], self.options["nope_dim"]), q], dim=2)
+            scale = before.get("q_scale")
+            assert_same_bits(self.arguments["q_out"], q if scale is None else oracle.quantize(q, scale))
+        self.compare_cache(before, self.compare_row(before, angles))
+
+    def compare_row(self, before, angles):
+        """Returns what the cache must hold or quantize."""
+        norm, latent, k_pe = self.options.get("norm"), before["latent"], before["k_pe"]
+        if norm:
+            covered = torch.cat([latent, k_pe], dim=1) if norm == "row" else latent
+            normed = oracle.rms_norm(covered, self.options.get("eps", 1e-6), before["weight"])
+            latent, k_pe = normed[:, : self.latent_dim], normed[:, self.latent_dim :] if norm == "row" else k_pe
+        parts = {"latent_out": latent, "k_pe_out": oracle.rotate(k_pe[:, None], *angles, **self.rotation)[:, 0]}
+        for name, exact in parts.items():
+            if exact.dtype is torch.float64:
+                assert_within_ulps(self.arguments[name], exact, 8 if self.dtype is torch.float32 else 1, 1e-5)
+            elif name in self.arguments:
+                assert_same_bits(self.arguments[name], exact)
+        return torch.cat([self.arguments.get(name, exact) for name, exact in parts.items()], dim=1)
+
+    def compare_cache(self, before, y):
+        cache, slots = self.arguments["cache"], before["slots"].long()
+        kept = (slots >= 0) & (slots < cache.shape[:2].numel())
+        where, y = places(self.cache_format, cache, slots[kept]), y[: len(slots)][kept]
+        stored = bits(cache)[where]
+        if self.cache_format in PACKED:
+            self.compare_packed(stored.view(torch.uint8), y)
+        elif self.cache_format:
+            assert_same_bits(stored.view(FP8), oracle.quantize(y[:, None], before["cache_scale"]))
+        else:
+            assert_same_bits(stored.view(self.dtype), y)
+        expected = bits(before["cache"]).clone()
+        expected[where] = stored
+        assert torch.equal(bits(cache), expected), "the cache changed outside the slots"
+
+    def compare_packed(self, stored, y):
+        fmt = PACKED[self.cache_format][0]
+        codes, scales, k_pe = (part.contiguous() for part in stored.tensor_split([self.latent_dim, -128], dim=1))
+        expected = quantized_oracle.quantize(fmt, y[:, : self.latent_dim])
+        quantized_oracle.assert_codes(fmt, codes, expected)
+        wanted = expected.scales.contiguous().view(torch.uint8)
+        assert torch.equal(scales, torch.nn.functional.pad(wanted, (0, scales.shape[1] - wanted.shape[1])))
+        assert_same_bits(k_pe.view(torch.bfloat16), y[:, self.latent_dim :])
