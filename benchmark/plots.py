@@ -16,6 +16,7 @@ PLOTTED = {
     "activation": "silu_and_mul 14336",
     "fused": "Qwen3-8B 32/8x128",
     "quantized": "SiLU to FP8/128, columns, 2048",
+    "latent": "Q in place, norm, v3.2, 16 heads",
 }
 STYLES: dict[str, dict[str, Any]] = {
     OURS: {"color": "crimson", "linewidth": 2.2, "marker": "o", "markersize": 4, "zorder": 3},

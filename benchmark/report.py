@@ -20,6 +20,7 @@ TITLES = {
     "activation": "Activations",
     "fused": "Fused",
     "quantized": "Quantized",
+    "latent": "MLA prologue",
 }
 
 

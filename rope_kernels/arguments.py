@@ -51,11 +51,14 @@ class CountedIndices(NamedTuple):
 
 
 class Pages(NamedTuple):
+    """`per_slot` is 1 / `page_size` in units of 2⁻³², rounded down and below 1."""
+
     address: Index
     page_stride: Index
     row_stride: Index
     head_stride: Index
     page_size: Index
+    per_slot: Index
     slots: Index
 
 
@@ -64,6 +67,7 @@ class RowPages(NamedTuple):
     page_stride: Index
     row_stride: Index
     page_size: Index
+    per_slot: Index
     slots: Index
 
 

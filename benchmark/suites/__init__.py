@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from benchmark.suites import activation, fused, quantized, rope, tail, vision
+from benchmark.suites import activation, fused, latent, quantized, rope, tail, vision
 from benchmark.workload import HUGE, Workload
 
 
@@ -18,4 +18,5 @@ SUITES: dict[str, Sequence[Workload]] = {
     "activation": _with_huge_case(activation.WORKLOADS, "silu_and_mul 2048"),
     "fused": _with_huge_case(fused.WORKLOADS, "Qwen3-8B 32/8x128"),
     "quantized": quantized.WORKLOADS,
+    "latent": latent.WORKLOADS,
 }

@@ -57,7 +57,7 @@ class Fused(Workload):
         )
 
     def buffers(self, tokens: int, device: str) -> Buffers:
-        slots, pages = _slots(tokens, device)
+        slots, pages = shuffled_slots(tokens, PAGE_SIZE, device)
         return Buffers(
             x=random(tokens, (self.q_heads + 2 * self.k_heads) * self.head_dim, device=device),
             cache=torch.zeros(2, pages, PAGE_SIZE, self.k_heads, self.head_dim, dtype=self.cache_dtype, device=device),
@@ -159,12 +159,12 @@ class Fused(Workload):
 
 
 @cache
-def _slots(tokens: int, device: str) -> tuple[Tensor, int]:
+def shuffled_slots(tokens: int, page_size: int, device: str) -> tuple[Tensor, int]:
     """Slots in shuffled pages, and the page count: a page a token at decode, and full pages at prefill."""
-    per_page = 1 if tokens <= MAX_DECODE_TOKENS else PAGE_SIZE
+    per_page = 1 if tokens <= MAX_DECODE_TOKENS else page_size
     pages, token = tokens // per_page, torch.arange(tokens)
     shuffled = torch.randperm(pages, generator=torch.Generator().manual_seed(0))
-    return (shuffled[token // per_page] * PAGE_SIZE + token % per_page).to(device), pages
+    return (shuffled[token // per_page] * page_size + token % per_page).to(device), pages
 
 
 WORKLOADS = [

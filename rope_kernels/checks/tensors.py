@@ -223,7 +223,7 @@ class Pages(Form):
 
     def describe(self, view: View, sizes: Sizes) -> Sequence[Index]:
         _require_channels(view, sizes, ("pages", "page_size", self.heads, self.head_dim))
-        return *view.strides[:3], sizes["page_size"], _slots(view)
+        return *view.strides[:3], *_paging(view)
 
 
 @dataclass(frozen=True)
@@ -235,7 +235,7 @@ class RowPages(Form):
 
     def describe(self, view: View, sizes: Sizes) -> Sequence[Index]:
         _require_channels(view, sizes, ("pages", "page_size", self.width))
-        return *view.strides[:2], sizes["page_size"], _slots(view)
+        return *view.strides[:2], *_paging(view)
 
 
 @dataclass(frozen=True)
@@ -276,11 +276,11 @@ class Scales(Form):
         return view.strides[0], max(self.counts) // int(count)
 
 
-def _slots(cache: View) -> Index:
-    slots = cache.shape[0] * cache.shape[1]
-    if slots > MAX_ROWS:
+def _paging(cache: View) -> Sequence[Index]:
+    pages, page_size = cache.shape[:2]
+    if (slots := pages * page_size) > MAX_ROWS:
         raise LayoutError(f"{cache.name} must have at most {MAX_ROWS} slots, got {slots}")
-    return slots
+    return page_size, MAX_ROWS // (page_size or 1), slots
 
 
 def _require_sizes(view: View, sizes: Sizes, *shapes: Shape) -> Shape:

@@ -28,9 +28,11 @@ def read_slot(slots: Indices | CountedIndices, token: Index) -> Int64:
 
 def locate_slot(slot: Int64, cache: Pages | RowPages) -> tuple[Condition, Uint32, Uint32]:
     """Whether it lies in the cache, its page, and its row in that page."""
-    is_inside, page_size = within(slot, cache.slots), Uint32(cache.page_size)
-    page = Uint32(slot) // page_size
-    return is_inside, page, Uint32(slot) - page * page_size
+    # A division would be on the critical path. The product is the page, or the one before it.
+    page, page_size = Uint32(Uint64(Uint32(slot)) * Uint64(Uint32(cache.per_slot)) >> 32), Uint32(cache.page_size)
+    row = Uint32(slot) - page * page_size
+    is_next = row >= page_size
+    return within(slot, cache.slots), where(is_next, page + 1, page), where(is_next, row - page_size, row)
 
 
 def counted_words(indices: CountedIndices, token: Index) -> tuple[Int32, Int32]:
