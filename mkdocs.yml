@@ -11,6 +11,7 @@ nav:
   - transformers.md
   - configs.md
   - quantization.md
+  - latent.md
   - activations.md
   - migration.md
   - examples.md

@@ -133,8 +133,29 @@ def _qwen_attention(tokens: int, device: str) -> Step:
     )
 
 
+def _deepseek_attention(tokens: int, device: str) -> Step:
+    q_nope, q_pe = _empty(device, tokens, 16, 576).split([512, 64], dim=2)
+    latent, k_pe = _empty(device, tokens, 576).split([512, 64], dim=1)
+    q_out, weight = _empty(device, tokens, 16, 576), _empty(device, 512)
+    cache, slots = rk.latent_cache(-(-tokens // 64), 64, device=device), torch.arange(tokens, device=device)
+    inputs = {"positions": slots + 100, "slots": slots, "q_nope": q_nope, "weight": weight}
+
+    def expected(op: Any) -> Sequence[Tensor]:
+        q, k = (_turn(x, op.table[inputs["positions"]], adjacent=True) for x in (q_pe, k_pe[:, None]))
+        normed = torch.rms_norm(latent.double(), [512], weight.double(), 1e-6)
+        return [torch.cat([q_nope, q], dim=2), torch.cat([normed, k[:, 0]], dim=1)]
+
+    return Step(
+        [q_nope, q_pe, latent, k_pe, weight],
+        [q_out, cache.flatten(0, 1)[:tokens]],
+        lambda op: op.execute(q_pe, latent, k_pe, q_out=q_out, cache=cache, **inputs),
+        expected,
+    )
+
+
 _LLAMA = rk.Frequencies(500_000.0, rk.Llama3(factor=8, original_max_positions=8192))
 _COMPRESSED = rk.Frequencies(160_000.0, rk.YaRN(factor=16, original_max_positions=65_536, amplitude=1.0))
+_DEEPSEEK = rk.Frequencies(10_000.0, rk.YaRN(factor=40, original_max_positions=4096, amplitude=1.0))
 _FP8 = rk.FP8(128, layout="columns")
 
 MODELS = [
@@ -170,6 +191,14 @@ MODELS = [
             cache_dtype=torch.bfloat16,
         ),
         _qwen_attention,
+        exact=False,
+    ),
+    Model(
+        "MLA prologue, DeepSeek-V3 (TP8)",
+        lambda: rk.LatentRoPEForward(
+            num_heads=16, nope_dim=512, norm="latent", frequencies=_DEEPSEEK, max_positions=163_840
+        ),
+        _deepseek_attention,
         exact=False,
     ),
     Model(

@@ -39,7 +39,7 @@ def test_imports_run_one_way(path):
 def test_public_names():
     exported = {name for name, value in vars(rk).items() if not name.startswith("_") and not inspect.ismodule(value)}
     assert exported == set(rk.__all__)
-    for op in (rk.RoPEForward, rk.FusedRoPEForward, rk.VisionRoPEForward, rk.TailRoPEForward, rk.ActivationForward):
+    for op in (getattr(rk, name) for name in exported - {"Forward"} if name.endswith("Forward")):
         members = {name for name in dir(op) if not name.startswith("_")}
         assert members - {"from_config"} == {
             "backend",

@@ -12,7 +12,7 @@ from rope_kernels.dsl.memory import offset
 from rope_kernels.dsl.norm import normalize
 from rope_kernels.dsl.quantizers import read_scale
 from rope_kernels.dsl.rotation import rotate
-from rope_kernels.ops.latent.writer import RowWriter
+from rope_kernels.ops.latent.outputs import RowWriter
 from rope_kernels.spec import Index
 from rope_kernels.tiling import WARP, HeadTiles
 
