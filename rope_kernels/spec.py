@@ -45,7 +45,7 @@ class Tiling:
         capacity: The most threads for each SM that it serves, or None for the tiling of the largest launches.
         guess: Read the positions before the previous kernel ends, and confirm them after.
         late_release: Release the next kernel once the positions have been asked for, and not straight after the wait.
-        threads: The size of a block, where the kernel depends on it. Otherwise the schedule chooses.
+        threads: The size of a block, or None for the schedule to choose.
         resident: The most threads for each SM that a launch has, where each loops over the work.
     """
 

@@ -3,60 +3,97 @@
 from collections.abc import Callable
 from typing import Any
 
-from cutlass import Constexpr, Int64, Uint32, cute, range_constexpr
+from cutlass import Int32, Int64, Uint32, const_expr, cute
 
-from rope_kernels.arguments import CountedIndices, Dense, Experts, ExpertScale, GroupScales, Rows
-from rope_kernels.dsl.indices import counted_words, joined
+from rope_kernels.arguments import CountedIndices, Dense, Experts, ExpertScale, GroupScales, Indices, Rows
+from rope_kernels.dsl.indices import counted_words, guess_index, joined
 from rope_kernels.dsl.kernel import Thread
 from rope_kernels.dsl.memory import offset
-from rope_kernels.dsl.select import where
+from rope_kernels.dsl.select import when, where
 from rope_kernels.tiling import WARP
 
+Work = Callable[[Any, Thread], None]
 
-@cute.jit
-def over_live_rows(
-    arguments: Any, handshake: Any, per_row: Constexpr, team: Constexpr, work: Callable[[Any, Thread], None]
-) -> None:
-    """Call `work` with one expert's tensors, for each of the `per_row` tiles of each live row.
 
-    An item is the next `team` tiles of an expert, and a team is a warp or a whole block. All its threads call `work`
+class LiveRows:
+    """Hands out the `per_row` tiles of each live row, each with one expert's tensors.
+
+    An item is the next `team` tiles of an expert, and a team is a warp or a whole block. All its threads get an item
     together, so that they can exchange values, and those past the expert's count are told that they do not exist.
+    Each warp reads the counts for itself, in rounds of an expert a lane.
     """
-    counts, thread = arguments.counts, Uint32(cute.arch.thread_idx()[0])
-    blocks, lane = Uint32(cute.arch.grid_dim()[0]), thread % WARP
-    teams = Uint32(cute.arch.block_dim()[0]) // team * blocks
-    # Neighbouring items go to different blocks, so that a few rows spread over many SMs.
-    item = thread // team * blocks + Uint32(cute.arch.block_idx()[0])
-    listed = CountedIndices(counts.address, counts.stride, counts.experts, counts.itemsize)
-    handshake.wait(*[word for record in filter(None, arguments) for word in record])
 
-    # Each warp reads the counts for itself, an expert a lane, and one round ahead.
-    first = Uint32(0)
-    low, high = counted_words(listed, lane)
-    while first < Uint32(counts.experts):
-        upcoming = counted_words(listed, first + WARP + lane)
-        rows = _clamped(joined(low, high, counts.itemsize), Int64(counts.rows))
-        items = (rows * per_row + (team - 1)) // team
-        total = Uint32(cute.arch.warp_redux_sync(items, "add"))
-        if item < total:
-            end = items
-            for bit in range_constexpr(5):
-                end += where(lane >= 1 << bit, Uint32(cute.arch.shuffle_sync_up(end, 1 << bit)), Uint32(0))
-            while item < total:
-                owner = Uint32(cute.arch.popc(cute.arch.vote_ballot_sync(end <= item)))
-                tile = (item - Uint32(cute.arch.shuffle_sync(end - items, owner))) * team + thread % team
-                is_live = per_row % team == 0 or tile // per_row < Uint32(cute.arch.shuffle_sync(rows, owner))
-                work(
-                    _of_expert(arguments, first + owner), Thread(tile // per_row, tile % per_row, False, None, is_live)
-                )
-                item += teams
-        item -= total
-        first += WARP
-        low, high = upcoming
+    def __init__(self, arguments: Any, per_row: int, team: int) -> None:
+        self.arguments, self.counts, self.per_row, self.team = arguments, arguments.counts, per_row, team
+        self.listed = CountedIndices(self.counts.address, self.counts.stride, self.counts.experts, self.counts.itemsize)
+        self.thread = Uint32(cute.arch.thread_idx()[0])
+        self.lane = self.thread % WARP
 
+    @cute.jit
+    def visit(self, handshake: Any, prefetch: Work, work: Work) -> None:
+        blocks, experts = Uint32(cute.arch.grid_dim()[0]), Uint32(self.counts.experts)
+        teams = Uint32(cute.arch.block_dim()[0]) // self.team * blocks
+        # Neighbouring items go to different blocks, so that a few rows spread over many SMs.
+        item = self.thread // self.team * blocks + Uint32(cute.arch.block_idx()[0])
 
-def _clamped(count: Int64, most: Int64) -> Uint32:
-    return Uint32(where(count < 0, Int64(0), where(count < most, count, most)))
+        # The counts are usually older than the previous kernel, so find the first item by a guess of them.
+        scanned, ends = Uint32(0), Uint32(0)
+        if const_expr(handshake.enabled):
+            scanned = self._guess()
+            ends = self._ends(scanned)
+            if item < Uint32(cute.arch.shuffle_sync(ends, WARP - 1)):
+                prefetch(*self._find(item, Uint32(0), scanned, ends))
+        handshake.wait(ends, *[word for record in filter(None, self.arguments) for word in record])
+
+        first = Uint32(0)
+        low, high = counted_words(self.listed, self.lane)
+        while first < experts:
+            upcoming = counted_words(self.listed, first + WARP + self.lane)
+            rows = self._clamped(joined(low, high, self.counts.itemsize))
+            total = Uint32(cute.arch.warp_redux_sync(self._items(rows), "add"))
+            if item < total:
+                if cute.arch.vote_any_sync(rows != scanned):
+                    scanned, ends = rows, self._ends(rows)
+                while item < total:
+                    work(*self._find(item, first, rows, ends))
+                    item += teams
+            item -= total
+            first += WARP
+            low, high = upcoming
+
+    def _guess(self) -> Uint32:
+        """The first round's rows, which may be stale. One warp reads them, since these reads all go to L2."""
+        shared = cute.make_tensor(cute.arch.alloc_smem(Uint32, WARP), WARP)
+
+        def read() -> None:
+            exists = self.lane < Uint32(self.counts.experts)
+            count = guess_index(Indices(*self.counts[:2], 0, 0), where(exists, self.lane, Uint32(0)), 0)
+            shared[self.lane] = where(exists, self._clamped(Int64(Int32(count))), Uint32(0))
+
+        when(self.thread < WARP, read)
+        cute.arch.sync_threads()
+        return Uint32(shared[self.lane])
+
+    def _clamped(self, count: Int64) -> Uint32:
+        most = Int64(self.counts.rows)
+        return Uint32(where(count < 0, Int64(0), where(count < most, count, most)))
+
+    def _items(self, rows: Uint32) -> Uint32:
+        return (rows * self.per_row + (self.team - 1)) // self.team
+
+    def _ends(self, rows: Uint32) -> Uint32:
+        """The items of this lane's expert and of those before it in the round."""
+        ends = self._items(rows)
+        for bit in range(5):
+            ends += where(self.lane >= 1 << bit, Uint32(cute.arch.shuffle_sync_up(ends, 1 << bit)), Uint32(0))
+        return ends
+
+    def _find(self, item: Uint32, first: Uint32, rows: Uint32, ends: Uint32) -> tuple[Any, Thread]:
+        per_row, team = self.per_row, self.team
+        owner = Uint32(cute.arch.popc(cute.arch.vote_ballot_sync(ends <= item)))
+        tile = (item - Uint32(cute.arch.shuffle_sync(ends - self._items(rows), owner))) * team + self.thread % team
+        is_live = per_row % team == 0 or tile // per_row < Uint32(cute.arch.shuffle_sync(rows, owner))
+        return _of_expert(self.arguments, first + owner), Thread(tile // per_row, tile % per_row, False, None, is_live)
 
 
 def _of_expert(arguments: Any, expert: Uint32) -> Any:

@@ -32,7 +32,7 @@ def read_rows(cache_format, cache, slots, scale=None):
     if cache_format not in PACKED:
         return rows.view(FP8).float() * scale if cache_format else rows.view(cache.dtype).float()
     latent_dim = 512 if cache_format == "v3.2" else 448
-    codes, scales, k_pe = (part.contiguous() for part in rows.tensor_split([latent_dim, -128], dim=1))
+    codes, scales, k_pe = (part.clone() for part in rows.tensor_split([latent_dim, -128], dim=1))
     steps = scales.view(torch.float32) if cache_format == "v3.2" else (scales.view(torch.uint8)[:, :7] - 127.0).exp2()
     latent = codes.view(FP8).float() * steps.repeat_interleave(latent_dim // steps.shape[1], dim=1)
     return torch.cat([latent, k_pe.view(torch.bfloat16).float()], dim=1)
@@ -141,7 +141,7 @@ class LatentCall(RotaryCall):
 
     def compare_packed(self, stored, y):
         fmt = PACKED[self.cache_format][0]
-        codes, scales, k_pe = (part.contiguous() for part in stored.tensor_split([self.latent_dim, -128], dim=1))
+        codes, scales, k_pe = (part.clone() for part in stored.tensor_split([self.latent_dim, -128], dim=1))
         expected = quantized_oracle.quantize(fmt, y[:, : self.latent_dim])
         quantized_oracle.assert_codes(fmt, codes, expected)
         wanted = expected.scales.contiguous().view(torch.uint8)

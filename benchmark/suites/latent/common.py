@@ -53,13 +53,14 @@ class Latent(Workload):
         )
 
     def buffers(self, tokens: int, device: str) -> Buffers:
+        """A latent that an earlier kernel has normalized is a tensor of its own, except in DeepSeek V4."""
         x, (slots, pages) = (
             random(tokens, self.latent_dim + TAIL, device=device),
             shuffled_slots(tokens, PAGE_SIZE, device),
         )
         return Buffers(
             x=x,
-            latent=x[:, :-TAIL],
+            latent=x[:, :-TAIL] if self.norm or self.cache_format == "v4" else x[:, :-TAIL].contiguous(),
             k_pe=x[:, -TAIL:],
             weight=1 + random(self.latent_dim + TAIL * (self.norm == "row"), device=device) / 8,
             cache=rk.latent_cache(pages, PAGE_SIZE, cache_format=self.cache_format, device=device),
@@ -140,7 +141,7 @@ class Latent(Workload):
         if self.cache_format not in GROUPS:
             return pages.view(torch.uint8)[page, row].view(pages.dtype).float()
         data = pages.flatten(1)[page[:, None], self._packed_columns(row)]
-        codes, scales, k_pe = (part.contiguous() for part in data.tensor_split([self.latent_dim, -2 * TAIL], dim=1))
+        codes, scales, k_pe = (part.clone() for part in data.tensor_split([self.latent_dim, -2 * TAIL], dim=1))
         steps = scales.view(torch.float32) if self.cache_format == "v3.2" else (scales - 127.0).exp2()
         latent = codes.view(FP8).float() * steps.repeat_interleave(GROUPS[self.cache_format][0], dim=1)
         return torch.cat([latent, k_pe.view(DTYPE).float()], dim=1)

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from cutlass import Float32
 
-from rope_kernels.dsl.experts import over_live_rows
+from rope_kernels.dsl.experts import LiveRows
 from rope_kernels.dsl.fragments import Fragment, floats, fragment, round_into
 from rope_kernels.dsl.kernel import Kernel, Thread
 from rope_kernels.dsl.memory import load, offset, prefetch, store
@@ -34,7 +34,8 @@ class ActivationKernel(Kernel):
 
     def distribute(self, arguments: Any, tokens: Index, prefetching: Index) -> None:
         if self.spec.masked:
-            over_live_rows(arguments, self.before_counts, self.tiles.threads_per_token, self.tiles.team, self.work)
+            rows = LiveRows(arguments, self.tiles.threads_per_token, self.tiles.team)
+            rows.visit(self.before_counts, self.prefetch, self.work)
         else:
             super().distribute(arguments, tokens, prefetching)
 
@@ -62,10 +63,11 @@ class ActivationKernel(Kernel):
         return [Vector(column, both(thread.exists, exists), self._inputs(rows, column)) for column, exists in chunks]
 
     def wait(self, thread: Thread, vectors: list[Vector], *addresses: Index) -> None:
-        reads = [(address, vector.exists) for vector in vectors for address, _ in vector.inputs]
-        for address, exists in reads:
-            prefetch(address, both(thread.prefetches, exists))
-        self.handshake.wait(*[address for address, _ in reads], *addresses)
+        _prefetch(vectors, thread.prefetches)
+        self.handshake.wait(*[address for vector in vectors for address, _ in vector.inputs], *addresses)
+
+    def prefetch(self, arguments: Any, thread: Thread) -> None:
+        _prefetch(self.vectors(arguments, thread), True)
 
     def load(self, vectors: list[Vector]) -> None:
         for vector in vectors:
@@ -99,3 +101,9 @@ class ActivationKernel(Kernel):
             round_into(scratch, gates)
             gates = floats(scratch)
         return [gate * multiplier for gate, (_, multiplier) in zip(gates, results, strict=True)]
+
+
+def _prefetch(vectors: list[Vector], condition: Condition) -> None:
+    for vector in vectors:
+        for address, _ in vector.inputs:
+            prefetch(address, both(condition, vector.exists))

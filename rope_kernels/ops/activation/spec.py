@@ -46,7 +46,7 @@ class ActivationSpec(Spec):
         else:
             tilings = self._per_token() if self.is_per_token else self._quantized(self.quantizer)
         if self.masked:  # the host does not know how many rows are live, so one tiling serves for all
-            return (replace(tilings[-1], threads=tilings[-1].threads or 256, resident=1024),)
+            return (self._masked(tilings[-1]),)
         return tilings
 
     def unused(self) -> set[str]:
@@ -84,6 +84,12 @@ class ActivationSpec(Spec):
         if quantizer.is_fp4:
             return small, replace(large, capacity=8192), replace(large, repeat=2)
         return small, large
+
+    def _masked(self, dense: Tiling) -> Tiling:
+        """A thread that loops needs more bytes on their way than one that another soon replaces."""
+        in_groups = self.quantizer and not self.is_per_token and self.width % 16 == 0 and self.dtype.itemsize == 2
+        tiling = Tiling(16) if in_groups else dense
+        return replace(tiling, threads=tiling.threads or MAX_THREADS, resident=1024)
 
     def _per_token(self) -> tuple[Tiling, ...]:
         """As many threads as a row can use. But many short rows are faster in a warp each, which needs no barrier."""

@@ -22,15 +22,12 @@ class LatentKernel(Kernel):
 
     @cute.jit
     def work(self, arguments: Any, thread: Thread) -> None:
-        tiles = self.tiles
-        if const_expr(not self.spec.q_heads) or thread.tile < tiles.row_threads:
+        if thread.tile < self.tiles.row_threads:
             self.row(arguments, thread)
-        elif thread.tile < tiles.row_threads + tiles.q_pe.threads_per_token:
-            self.q(arguments, thread, tiles.q_pe, thread.tile - tiles.row_threads)
-        elif const_expr(self.spec.nope_dim > 0):
-            tile = thread.tile - tiles.q_nope_start  # unsigned, so huge for a spare thread of q_pe's last warp
-            if tile < tiles.q_nope.threads_per_token:
-                self.q(arguments, thread, tiles.q_nope, tile)
+        else:
+            for tiles, first in self.tiles.q_parts:
+                if thread.tile - first < tiles.threads_per_token:  # unsigned, so huge before the part's first thread
+                    self.q(arguments, thread, tiles, thread.tile - first)
 
     @cute.jit
     def q(self, arguments: Any, thread: Thread, tiles: HeadTiles, tile: Index) -> None:

@@ -100,8 +100,12 @@ class LatentSpec(RopeSpec):
     def tilings(self) -> tuple[Tiling, ...]:
         """They differ in Q's share alone, since the row's fixes the order of the norm's sum."""
         plain = Tiling(self.widest_vector, late_release=True)
-        small = replace(plain, capacity=800, guess=self.angles.axes == 1)
-        return small, replace(plain, repeat=min(2, max(1, self.q_heads)))
+        small = replace(plain, capacity=300, guess=bool(self.norm) and self.angles.axes == 1)
+        if not self.q_heads:  # a few rows are all latency, and finish sooner when they spread over more SMs
+            return replace(small, capacity=32, threads=2 * WARP), plain
+        if self.q_heads <= 2:
+            return small, replace(plain, repeat=self.q_heads)
+        return small, replace(plain, repeat=2, capacity=2400), replace(plain, repeat=4)
 
     def unused(self) -> set[str]:
         needed = {
@@ -129,6 +133,9 @@ class LatentTiles:
     """A token's threads are its row's, then those of `q_pe`, then those of `q_nope`. Each part starts a warp.
 
     A thread of the row has a few vectors of the latent, and as little of `k_pe` as lets all the threads share it.
+
+    Attributes:
+        q_parts: The tiles of each part of Q, with its first thread.
     """
 
     def __init__(self, spec: LatentSpec, tiling: Tiling) -> None:
@@ -142,10 +149,12 @@ class LatentTiles:
         pairs = 1 << (ceil_div(turning.pairs, lanes) - 1).bit_length()
         self.latent = part(Tiling(PACKED_VECTOR if spec.packed else spec.row_vector), spec.latent_dim, 1, lanes)
         self.k_pe = part(Tiling(min(spec.row_vector, pairs * (1 + turning.interleaved))), None, 1, lanes)
-        self.q_pe, self.q_nope = part(tiling, None, heads), part(tiling, spec.nope_dim, heads * bool(spec.nope_dim))
+        self.q_pe = part(tiling, None, heads)
 
-        self.q_nope_start = lanes + ceil_div(self.q_pe.threads_per_token, WARP) * WARP
-        self.threads_per_token = self.q_nope_start + ceil_div(self.q_nope.threads_per_token, WARP) * WARP
+        self.threads_per_token, self.q_parts = lanes, []
+        for tiles in (self.q_pe, part(tiling, spec.nope_dim, heads))[: bool(heads) + bool(spec.nope_dim)]:
+            self.q_parts.append((tiles, self.threads_per_token))
+            self.threads_per_token += ceil_div(tiles.threads_per_token, WARP) * WARP
         width = heads * (spec.nope_dim + turning.rotary_dim) + spec.latent_dim + turning.rotary_dim
         self.bytes_read = ceil_div(width * spec.dtype.itemsize, self.threads_per_token)
         self.bytes_written = self.bytes_read * spec.q_dtype.itemsize // spec.dtype.itemsize

@@ -7,7 +7,7 @@ import rope_kernels as rk
 from tests.support.calls import IN_PLACE, OUT_OF_PLACE, OWN_TABLE, Layout
 from tests.support.geometries import LATENT, latent
 from tests.support.latent_calls import PACKED, places, read_rows
-from tests.support.memory import assert_same_bits, bits
+from tests.support.memory import POISON, assert_same_bits, bits
 from tests.support.parameters import over
 from tests.support.schedules import forced
 
@@ -52,7 +52,7 @@ def test_every_tiling_gives_the_same_bits(geometry):
         outputs = {name: tensor.clone() for name, tensor in call.arguments.items() if name.endswith("_out")}
         outputs = {name: bits(tensor).zero_().view(tensor.dtype) for name, tensor in outputs.items()}
         expected = {name: call.arguments[name].clone() for name in (*outputs, "cache")}
-        bits(call.arguments["cache"]).fill_(0x5B)
+        call.arguments["cache"].view(torch.uint8).fill_(POISON)
         with forced(tiling):
             call.op = geometry.construct().prepare()
         call.execute(**outputs)
