@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from rope_kernels.configs import latent
 from rope_kernels.configs.families import UNLISTED
 from rope_kernels.configs.frequencies import type_names
 from rope_kernels.configs.layer_lists import is_list
@@ -16,6 +17,8 @@ def assumptions(model: Model, layer: Layer, options: Mapping[str, Any], *, by_na
     """`by_name` says that the caller asked for this layer type, and so expects an op for every layer of it."""
     if layer.family is UNLISTED:
         yield _unknown_type(layer, options)
+    if "latent_dim" in options:
+        yield from latent.assumptions(layer, options)
     if by_name and layer.still and layer.turns:
         yield Doubt(
             f"By {layer.still.cause}, only some layers of layer_type {layer.name!r} have RoPE, and the op is theirs.",
@@ -32,6 +35,8 @@ def assumptions(model: Model, layer: Layer, options: Mapping[str, Any], *, by_na
 
 def _unknown_type(layer: Layer, options: Mapping[str, Any]) -> Doubt:
     subject = f"model_type {layer.model_type!r} is not known" if layer.model_type else "config has no model_type"
+    if "latent_dim" in options:
+        return _unknown_latent_type(subject, layer, options)
     if "interleaved" not in options:  # The tail op, whose pairing is fixed.
         assumed = f"the last {options['rotary_dim']} channels turn in adjacent pairs"
         return Doubt(f"{subject}. Assumed: {assumed}.", ("rotary_dim",))
@@ -43,6 +48,14 @@ def _unknown_type(layer: Layer, options: Mapping[str, Any]) -> Doubt:
         return Doubt(f"{subject}. Assumed: {assumed}.", ("interleaved",))
     norm = "after an RMS norm of each head" if options["qk_norm"] else "with no norm of Q and K"
     return Doubt(f"{subject}. Assumed: {assumed}, {norm}.", ("interleaved", "qk_norm"))
+
+
+def _unknown_latent_type(subject: str, layer: Layer, options: Mapping[str, Any]) -> Doubt:
+    norm = f"an RMS norm of the {options['norm']}, times its weight" if options["norm"] else "no norm"
+    if not layer.turns:
+        return Doubt(f"{subject}. Assumed: {norm}.", ("norm",))
+    pairs = "adjacent" if options["interleaved"] else "NeoX"
+    return Doubt(f"{subject}. Assumed: k_pe turns in {pairs} pairs, with {norm}.", ("interleaved", "norm"))
 
 
 def _absent_dict(layer: Layer) -> Iterator[Doubt]:

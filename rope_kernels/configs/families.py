@@ -22,7 +22,8 @@ _MUSE = Family(still_global_layers=True, one_theta=True, norm=Norm.WEIGHTLESS)
 # A name also stands for itself with the suffix "_text".
 _GROUPS = {
     # No RoPE, or only with a switch.
-    "glm5_next inkling2 jamba kimi_k3 kimi_linear nemotron_h zamba": Family(has_rope=False),
+    "inkling2 jamba nemotron_h zamba": Family(has_rope=False),
+    "glm5_next kimi_k3 kimi_linear": replace(_MLA, has_rope=False),
     "esm": Family(rope_switch=("position_embedding_type", "rotary")),
     "granitemoehybrid": Family(rope_switch=("position_embedding_type", "rope")),
     "zamba2": Family(rope_switch=("use_mem_rope", True)),
@@ -101,7 +102,8 @@ _GROUPS = {
     # MLA.
     "axk1 deepseek_v3 glm4_moe_lite kimi_k2 kimi_k25 sarvam_mla youtu": replace(_MLA, reads_rope_interleave=True),
     "mistral4": replace(_MLA, reads_rope_interleave=True, own_rope_dict=True),
-    "axk2 bailing_hybrid deepseek_v2 deepseek_v32 glm_moe_dsa hy_v4 longcat_flash": _MLA,
+    "axk2 bailing_hybrid deepseek_v2 deepseek_v32 glm_moe_dsa hy_v4": _MLA,
+    "longcat_flash": replace(_MLA, latent_scale_switch="mla_scale_kv_lora"),
     "dots3_note": replace(_MLA, own_rope_dict=True, norm=Norm.OTHER),
     "hy_v4_vl": replace(_MLA, mrope_section=(12, 10, 10), mrope_interleaved=True),
     "mistral_large4": replace(_MLA, learned_frequencies=True),

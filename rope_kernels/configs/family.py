@@ -57,5 +57,6 @@ class Family:
     norm_needs_rope: bool = False  # A layer that does not turn is not normalized either.
     norm_after_rotation: bool = False  # Only for a norm without weights, which the rotation commutes with.
     v_norm: bool = False
+    latent_scale_switch: str | None = None  # Unless this key is false, a factor follows the latent's norm.
 
     ignored_keys: tuple[str, ...] = ()  # In the model's files, and without effect on it.

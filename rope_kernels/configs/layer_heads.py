@@ -8,15 +8,6 @@ from rope_kernels.configs.schemes import FULL, SLIDING
 from rope_kernels.configs.section import Section, agreed, count
 from rope_kernels.configs.spellings import with_usual_names
 
-HEAD_KEYS = (
-    "num_attention_heads",
-    "num_key_value_heads",
-    "head_dim",
-    "v_head_dim",
-    "qk_rope_head_dim",
-    "qk_nope_head_dim",
-)
-
 
 def heads_may_differ(model: Model) -> bool:
     config = model.config
@@ -28,7 +19,7 @@ def heads_may_differ(model: Model) -> bool:
 def with_own_heads(model: Model, layer_type: str | None) -> Section:
     """Return the config with this layer type's head counts and widths at its top level."""
     config, family = model.config, model.family
-    per_layer = _per_layer_heads(config, layer_type)
+    per_layer = _per_layer_heads(model, layer_type)
     if layer_type == SLIDING:
         return config.updated(_sliding_heads(model)).updated(per_layer)
     if layer_type != FULL:
@@ -47,29 +38,30 @@ def with_own_heads(model: Model, layer_type: str | None) -> Section:
 
 
 def _sliding_heads(model: Model) -> Section:
-    config, factor = model.config, model.family.sliding_kv_factor
+    config, keys, factor = model.config, model.layer_keys, model.family.sliding_kv_factor
     defaults = {}
     if "per_layer_config" not in config.values:
-        defaults = {key: value for key in HEAD_KEYS if (value := omitted_value(model.model_type, f"swa_{key}"))}
+        defaults = {key: value for key in keys if (value := omitted_value(model.model_type, f"swa_{key}"))}
     if factor != 1:
         key = "num_key_value_heads"
         defaults[key] = factor * (config.get(count, key) or omitted_value(model.model_type, key) or 1)
     own = Section(defaults, config.prefix)
     return (
-        own.updated(_head_keys(with_usual_names(config.child_if_any("attention_other_setting"))))
+        own.updated(_only(with_usual_names(config.child_if_any("attention_other_setting")), keys))
         .updated(config.renamed(num_attention_heads="num_sliding_attention_heads"))
-        .updated(config.renamed(**{key: f"swa_{key}" for key in HEAD_KEYS}))
+        .updated(config.renamed(**{key: f"swa_{key}" for key in keys}))
     )
 
 
-def _head_keys(section: Section) -> Section:
-    return section.renamed(**{key: key for key in HEAD_KEYS})
+def _only(section: Section, keys: tuple[str, ...]) -> Section:
+    return section.renamed(**{key: key for key in keys})
 
 
-def _per_layer_heads(config: Section, layer_type: str | None) -> Section:
+def _per_layer_heads(model: Model, layer_type: str | None) -> Section:
+    config, keys = model.config, model.layer_keys
     per_layer = config.child("per_layer_config")
     entries = {key: per_layer.child(key) for key in per_layer.values}
-    if layer_type is None or not any(_head_keys(entry).values for entry in entries.values()):
+    if layer_type is None or not any(_only(entry, keys).values for entry in entries.values()):
         return Section({})
     by_index = {int(key): entry for key, entry in entries.items() if key.isdecimal()}  # Saved as "05".
     if by_index:
@@ -79,7 +71,7 @@ def _per_layer_heads(config: Section, layer_type: str | None) -> Section:
         layers = [by_index.get(index, Section({})) for index, name in enumerate(layer_types) if name == layer_type]
     else:
         layers = [per_layer.child(layer_type)]
-    views = [_head_keys(config).updated(layer) for layer in layers]
-    for key in HEAD_KEYS:
+    views = [_only(config, keys).updated(layer) for layer in layers]
+    for key in keys:
         agreed({view.path(key): view.values.get(key) for view in views})
-    return _head_keys(layers[0]) if layers else Section({})
+    return _only(layers[0], keys) if layers else Section({})

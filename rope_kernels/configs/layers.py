@@ -8,7 +8,7 @@ from rope_kernels.checks.options import one_of
 from rope_kernels.configs import layer_lists
 from rope_kernels.configs.family import Family
 from rope_kernels.configs.layer_heads import heads_may_differ, with_own_heads
-from rope_kernels.configs.model import Model
+from rope_kernels.configs.model import Model, why_no_rope
 from rope_kernels.configs.rope_dict import is_null_entry, nested_layer_types, read_rope_dict, without_scaling
 from rope_kernels.configs.schemes import FULL, SCHEMES, SLIDING, Scheme, find_scheme
 from rope_kernels.configs.section import Check, Section, count, list_of, text
@@ -31,6 +31,7 @@ class Layer:
     scheme: Scheme | None
     members: layer_lists.Members  # Its layers that turn, or all its layers if none does.
     still: Still | None
+    has_rope: bool  # Whether any layer of the model can turn.
     model_type: str | None
     family: Family
 
@@ -45,7 +46,7 @@ class Layer:
 
     @property
     def turns(self) -> bool:
-        return not (self.still and self.still.all_layers)
+        return self.has_rope and not (self.still and self.still.all_layers)
 
     def listed(self, check: Check[T], key: str, override: str) -> T | None:
         """Return this type's entry in a list that has one for each layer."""
@@ -73,6 +74,7 @@ def read_layer(model: Model, layer_type: str | None) -> Layer:
         scheme=scheme,
         members=members,
         still=still,
+        has_rope=why_no_rope(model) is None,
         model_type=model.model_type,
         family=model.family,
     )

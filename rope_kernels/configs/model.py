@@ -10,6 +10,14 @@ from rope_kernels.configs.section import Section, text
 from rope_kernels.configs.source import ConfigSource, load
 
 _TEXT_MODEL_KEYS = ("text_config", "thinker_config", "llm_config", "language_config")
+HEAD_KEYS = (
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "v_head_dim",
+    "qk_rope_head_dim",
+    "qk_nope_head_dim",
+)
 
 
 @dataclass(frozen=True)
@@ -18,6 +26,7 @@ class Model:
     wrappers: tuple[Section, ...]  # The configs that it lies in, outermost first.
     model_type: str | None
     family: Family
+    layer_keys: tuple[str, ...] = HEAD_KEYS  # Those that a layer type may have its own values of.
 
 
 def read_model(source: ConfigSource) -> Model:
@@ -29,9 +38,7 @@ def read_model(source: ConfigSource) -> Model:
     # A listed wrapper fixes its text model, whatever that calls itself. Any other, such as LLaVA, leaves it open.
     listed = [(name, family) for name in model_types if (family := find_family(name))]
     model_type, family = listed[0] if listed else (next(filter(None, reversed(model_types)), None), UNLISTED)
-    model = Model(_with_attention_keys(spellings.with_usual_names(levels[-1])), tuple(levels[:-1]), model_type, family)
-    _require_rope(model)
-    return model
+    return Model(_with_attention_keys(spellings.with_usual_names(levels[-1])), tuple(levels[:-1]), model_type, family)
 
 
 def _with_attention_keys(config: Section) -> Section:
@@ -43,17 +50,18 @@ def _with_attention_keys(config: Section) -> Section:
     return config.updated(own.without(*stated))
 
 
-def _require_rope(model: Model) -> None:
+def why_no_rope(model: Model) -> str | None:
     config, family = model.config, model.family
     if not family.has_rope:
-        raise ValueError(f"config has model_type {model.model_type!r}, whose text model has no RoPE")
+        return f"config has model_type {model.model_type!r}, whose text model has no RoPE"
     if family.rope_switch:
         key, value = family.rope_switch
         if config.values.get(key) != value:
-            raise ValueError(
+            return (
                 f"model_type {model.model_type!r} has no RoPE unless {config.path(key)} is {value!r}, "
                 f"got {config.values.get(key)!r}"
             )
     for key in ("alibi", "mla_use_nope"):
         if config.get(flag, key):
-            raise ValueError(f"config sets {config.path(key)}, so the model has no RoPE")
+            return f"config sets {config.path(key)}, so the model has no RoPE"
+    return None

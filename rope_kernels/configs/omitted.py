@@ -31,6 +31,7 @@ _DEFAULTS = {
         32: "chameleon deepseek_ocr2_encoder dots1 exaone4 exaone_moe qwen2 stablelm",
     },
     "rotary_dim": {64: "codegen gptj"},
+    "swa_kv_lora_rank": {1024: "dots3_note"},
     "swa_num_attention_heads": {64: "dots3_note"},
     "swa_qk_nope_head_dim": {192: "dots3_note"},
 }

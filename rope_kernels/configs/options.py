@@ -1,18 +1,18 @@
 """The constructor keywords of each op, from a config and the caller's overrides."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from rope_kernels.checks.options import integer, positive
-from rope_kernels.configs import geometry
+from rope_kernels.configs import geometry, latent
 from rope_kernels.configs.assumptions import assumptions
 from rope_kernels.configs.families import UNLISTED
 from rope_kernels.configs.frequencies import read_frequencies
 from rope_kernels.configs.layers import Layer, read_layer, turning_layer_types
 from rope_kernels.configs.length import stated_context, table_rows
-from rope_kernels.configs.model import read_model
+from rope_kernels.configs.model import Model, read_model, why_no_rope
 from rope_kernels.configs.norm import norm_options, without_amplitude
-from rope_kernels.configs.section import count
 from rope_kernels.configs.source import ConfigSource
 from rope_kernels.configs.spellings import EPS
 from rope_kernels.configs.unread import unread_keys
@@ -23,28 +23,36 @@ Options = dict[str, Any]
 
 def rope_options(config: ConfigSource, layer_type: str | None, overrides: Mapping[str, Any]) -> Options:
     """Return the keywords of `RoPEForward`."""
-    return _read(_add_rope, config, layer_type, overrides)
+    return _read(_add_rope, _turning_model(config), layer_type, overrides)
 
 
 def fused_options(config: ConfigSource, layer_type: str | None, overrides: Mapping[str, Any]) -> Options:
     """Return the keywords of `FusedRoPEForward`."""
-    return _read(_add_fused, config, layer_type, overrides)
+    return _read(_add_fused, _turning_model(config), layer_type, overrides)
 
 
 def tail_options(config: ConfigSource, layer_type: str | None, overrides: Mapping[str, Any]) -> Options:
     """Return the keywords of `TailRoPEForward`."""
-    return _read(_add_tail, config, layer_type, overrides)
+    return _read(_add_tail, _turning_model(config), layer_type, overrides)
 
 
 def latent_options(config: ConfigSource, layer_type: str | None, overrides: Mapping[str, Any]) -> Options:
     """Return the keywords of `LatentRoPEForward`."""
-    return _read(_add_latent, config, layer_type, overrides)
+    model = read_model(config)
+    latent.require_latent(model, overrides)
+    return _read(_add_latent, replace(model, layer_keys=latent.LAYER_KEYS), layer_type, overrides)
+
+
+def _turning_model(config: ConfigSource) -> Model:
+    model = read_model(config)
+    if reason := why_no_rope(model):
+        raise ValueError(reason)
+    return model
 
 
 def _read(
-    add: Callable[[Layer, Options], None], config: ConfigSource, layer_type: str | None, overrides: Mapping[str, Any]
+    add: Callable[[Layer, Options], None], model: Model, layer_type: str | None, overrides: Mapping[str, Any]
 ) -> Options:
-    model = read_model(config)
     doubts: list[Doubt] = []
 
     def options_of(name: str | None) -> Options:
@@ -91,6 +99,17 @@ def _add_heads(layer: Layer, options: Options) -> None:
     _fill(options, "head_dim", lambda: geometry.head_dim(layer))
 
 
+def _add_axes(layer: Layer, options: Options) -> None:
+    _fill(options, "mrope_section", lambda: geometry.mrope_section(layer))
+    if options["mrope_section"] is not None:
+        _fill(options, "mrope_interleaved", lambda: geometry.mrope_interleaved(layer))
+
+
+def _assumes_adjacent(layer: Layer) -> bool:
+    """Of an unlisted model the pairing is not known, so the caller's choice of a DeepSeek op decides."""
+    return layer.family is UNLISTED and not layer.config.has("rope_interleave")
+
+
 def _add_rope(layer: Layer, options: Options) -> None:
     _require_turning(layer, options)
     _add_heads(layer, options)
@@ -99,9 +118,7 @@ def _add_rope(layer: Layer, options: Options) -> None:
     if geometry.turns_last_channels(layer) and options["rotary_dim"] is not None:
         _fill(options, "rotary_offset", lambda: max(head_dim - integer("rotary_dim", options["rotary_dim"]), 0))
     _fill(options, "interleaved", lambda: geometry.interleaved(layer))
-    _fill(options, "mrope_section", lambda: geometry.mrope_section(layer))
-    if options["mrope_section"] is not None:
-        _fill(options, "mrope_interleaved", lambda: geometry.mrope_interleaved(layer))
+    _add_axes(layer, options)
     if layer.family.inverse:
         options.setdefault("inverse", True)
     _add_table(layer, options)
@@ -130,8 +147,7 @@ def _add_fused(layer: Layer, options: Options) -> None:
 
 
 def _add_tail(layer: Layer, options: Options) -> None:
-    # Of an unlisted model the pairing is not known, so the caller's choice of op decides.
-    adjacent = geometry.interleaved(layer) or (layer.family is UNLISTED and not layer.config.has("rope_interleave"))
+    adjacent = geometry.interleaved(layer) or _assumes_adjacent(layer)
     if not (adjacent and geometry.turns_last_channels(layer)) or geometry.mrope_section(layer):
         raise ValueError(
             "config must be of a model that turns the last channels of a head in adjacent pairs by one position, as "
@@ -145,12 +161,19 @@ def _add_tail(layer: Layer, options: Options) -> None:
 
 
 def _add_latent(layer: Layer, options: Options) -> None:
-    if not geometry.is_latent(layer):
-        raise ValueError(f"config must be of a model with latent attention, got model_type {layer.model_type!r}")
+    if layer.has_rope and not layer.turns and "frequencies" not in options:
+        raise latent.still_layers_error(layer)
     _fill(options, "num_heads", lambda: geometry.num_heads(layer))
-    _fill(options, "latent_dim", lambda: layer.config.require(count, "kv_lora_rank", override="latent_dim"))
-    _fill(options, "rotary_dim", lambda: geometry.head_dim(layer))
-    _fill(options, "interleaved", lambda: geometry.interleaved(layer))
-    options.setdefault("norm", "latent")
-    _fill(options, "eps", lambda: layer.config.require(positive, *EPS, override="eps"))
+    _fill(options, "rotary_dim", lambda: latent.rotary_dim(layer))
+    rotary_dim = integer("rotary_dim", options["rotary_dim"], minimum=2)
+    _fill(options, "latent_dim", lambda: latent.latent_dim(layer, rotary_dim))
+    _fill(options, "norm", lambda: latent.norm_span(layer))
+    if options["norm"] is not None:
+        # As vLLM and SGLang do. Most of transformers' MLA classes keep 1e-6 whatever the config says.
+        _fill(options, "eps", lambda: layer.config.require(positive, *EPS, override="eps"))
+    if layer.has_rope:
+        _fill(options, "interleaved", lambda: _assumes_adjacent(layer) or geometry.interleaved(layer))
+        _add_axes(layer, options)
+    else:
+        options.setdefault("frequencies", latent.zero_frequencies(rotary_dim))
     _add_table(layer, options)

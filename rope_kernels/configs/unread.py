@@ -7,9 +7,9 @@ from typing import Any
 
 from rope_kernels.configs import spellings
 from rope_kernels.configs.frequencies import scaling_keys
-from rope_kernels.configs.layer_heads import HEAD_KEYS
 from rope_kernels.configs.layer_lists import SWITCH_LISTS, VALUE_LISTS, is_list
 from rope_kernels.configs.layers import Layer
+from rope_kernels.configs.model import HEAD_KEYS
 from rope_kernels.configs.section import Section
 from rope_kernels.configs.warning import Doubt
 
@@ -21,6 +21,13 @@ _TOPICS = {
     "rotary_dim": r"(rope|rotary).*(dim|pct|percent|fraction)|partial_ro(pe|tary)",
     "frequencies": r"(?<!p)rope|rotary|theta|yarn|ntk|(^|_)nope|alibi|xpos|pos(ition)?_emb\w*_type",
 }
+# For the latent op these come first. Some models also have a latent in their experts.
+_LATENT_TOPICS = {
+    "eps": r"(kv|latent|mla)(?!.*moe).*eps",
+    "norm": r"(kv|latent|mla)(?!.*moe).*norm|norm.*(kv|latent)|kv_lora.*scal|scal.*(kv_lora|latent)|zero_centered|"
+    + _TOPICS["qk_norm"],
+}
+_NORM_KEYWORDS = ("qk_norm", *_LATENT_TOPICS)
 # Keys of another part of the model, and the precision of a training run.
 _ELSEWHERE = re.compile(r"^(index|vision|visual|vit|audio|image|mm)|indexer|fp32|fusion|fused")
 # Features that are absent when their key is false.
@@ -41,11 +48,12 @@ _HARMLESS_INSIDE = {spellings.ORIGINAL_CONTEXT, "max_position_embeddings", "fine
 
 def unread_keys(layer: Layer, options: Mapping[str, Any]) -> Iterator[Doubt]:
     implied = _implied_values(layer, options)
-    for section, key, keyword in (*_unread_inside(layer, options), *_unread_beside(layer)):
+    topics = _LATENT_TOPICS | _TOPICS if "latent_dim" in options else _TOPICS
+    for section, key, keyword in (*_unread_inside(layer, options, topics), *_unread_beside(layer, topics)):
         value = section.values[key]
-        if keyword == "qk_norm" and "qk_norm" not in options:
+        if keyword in _NORM_KEYWORDS and keyword not in options:
             continue
-        if keyword != "qk_norm" and not layer.turns:
+        if keyword not in _NORM_KEYWORDS and not layer.turns:
             continue
         if keyword in ("interleaved", "mrope_section") and keyword not in options:  # The tail op has neither.
             keyword = "rotary_dim"
@@ -53,11 +61,13 @@ def unread_keys(layer: Layer, options: Mapping[str, Any]) -> Iterator[Doubt]:
             yield Doubt(f"config sets {section.path(key)} to {short_repr(value)}, which is not read.", (keyword,))
 
 
-def _topic(key: str) -> str | None:
-    return next((keyword for keyword, pattern in _TOPICS.items() if re.search(pattern, key.lower())), None)
+def _topic(key: str, topics: Mapping[str, str]) -> str | None:
+    return next((keyword for keyword, pattern in topics.items() if re.search(pattern, key.lower())), None)
 
 
-def _unread_inside(layer: Layer, options: Mapping[str, Any]) -> Iterator[tuple[Section, str, str]]:
+def _unread_inside(
+    layer: Layer, options: Mapping[str, Any], topics: Mapping[str, str]
+) -> Iterator[tuple[Section, str, str]]:
     read = _READ_INSIDE | _HARMLESS_INSIDE | scaling_keys(layer)
     if options.get("mrope_section"):
         read.add("mrope_interleaved")
@@ -65,17 +75,16 @@ def _unread_inside(layer: Layer, options: Mapping[str, Any]) -> Iterator[tuple[S
         read.remove(spellings.ORIGINAL_CONTEXT)  # Dynamic NTK measures against another length.
     for key in layer.rope.values:
         if key not in read:
-            yield layer.rope, key, _topic(key) or ("interleaved" if key == "interleaved" else "frequencies")
+            yield layer.rope, key, _topic(key, topics) or ("interleaved" if key == "interleaved" else "frequencies")
 
 
-def _unread_beside(layer: Layer) -> Iterator[tuple[Section, str, str]]:
+def _unread_beside(layer: Layer, topics: Mapping[str, str]) -> Iterator[tuple[Section, str, str]]:
     config, family = layer.config, layer.family
     read = _READ_BESIDE | {*family.ignored_keys, *(layer.scheme.theta_keys.values() if layer.scheme else ())}
     read |= {key for key in (*SWITCH_LISTS, *VALUE_LISTS) if is_list(config, key)}
     if family.rope_switch:
         read.add(family.rope_switch[0])
-    if family.norm_switch:
-        read.add(family.norm_switch)
+    read.update(filter(None, (family.norm_switch, family.latent_scale_switch)))
     if family.still_global_layers or config.values.get("no_rope_layers"):
         read.add("no_rope_layer_interval")  # Only the list's default.
     per_layer = config.child_if_any("per_layer_config")
@@ -83,14 +92,19 @@ def _unread_beside(layer: Layer) -> Iterator[tuple[Section, str, str]]:
     places += [(per_layer.child_if_any(name), set(HEAD_KEYS)) for name in per_layer.values]
     for section, known in places:
         for key in section.values:
-            if isinstance(key, str) and key not in known and not _ELSEWHERE.search(key) and (keyword := _topic(key)):
+            if (
+                isinstance(key, str)
+                and key not in known
+                and not _ELSEWHERE.search(key)
+                and (keyword := _topic(key, topics))
+            ):
                 yield section, key, keyword
 
 
 def _implied_values(layer: Layer, options: Mapping[str, Any]) -> dict[str, tuple[object, ...]]:
     """Return the values with which a key only repeats what the op does anyway."""
     adjacent, has_mrope = options.get("interleaved", True), bool(options.get("mrope_section"))
-    has_norm = options.get("qk_norm")
+    has_norm = options.get("qk_norm", options.get("norm") == "row")  # Of each head.
     groups: dict[str, tuple[object, ...]] = {
         "rotary use_rope use_rotary_embedding use_rotary_embeddings use_rotary_pos_emb": (True,),
         "position_embedding_type position_embeddings_type": (
@@ -108,6 +122,7 @@ def _implied_values(layer: Layer, options: Mapping[str, Any]) -> dict[str, tuple
         "qk_norm_type": ("qwen3", "per_head") if has_norm else (),
         "use_gemma_norm": (options.get("weight_offset") == 1,),
         "factor attn_factor extrapolation_factor rope_ratio rope_scaling_factor rotary_scaling_factor": (1,),
+        "mla_scale_kv_lora apply_mla_qkv_lora_rescale": (False,),
         "rope_type": ("default",),
         "rope_theta": (getattr(options.get("frequencies"), "theta", None),),
         spellings.ORIGINAL_CONTEXT: (layer.config.values.get("max_position_embeddings"),),

@@ -50,7 +50,7 @@ def judge(config, op_name, **overrides):
     if op_name == "fused":
         overrides["cache_dtype"] = torch.float32
     layer_types = dict.fromkeys([None, *(getattr(levels(config)[-1], "layer_types", None) or ())])
-    built = {layer_type: _build(config, op_name, layer_type, overrides) for layer_type in layer_types}
+    built = {layer_type: build(config, *OPS[op_name], layer_type, overrides) for layer_type in layer_types}
     if all(isinstance(result, Verdict) for result in built.values()):
         return max(built.values(), key=lambda verdict: verdict.outcome == "warned")
     try:
@@ -75,15 +75,15 @@ def judge(config, op_name, **overrides):
     return min(verdicts, key=lambda verdict: order.index(verdict.outcome), default=Verdict("refused", "no RoPE"))
 
 
-def _build(config, op_name, layer_type, overrides):
-    op_class, read_options = OPS[op_name]
+def build(config, op_class, read_options, layer_type, overrides):
+    is_fused = op_class is rk.FusedRoPEForward
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ConfigWarning)
         try:
             options = read_options(config, layer_type, overrides)
             op = op_class(**options)
             # The raw run has no norm, which in some models cancels the amplitude.
-            plain = read_options(config, layer_type, overrides | {"qk_norm": False}) if op_name == "fused" else options
+            plain = read_options(config, layer_type, overrides | {"qk_norm": False}) if is_fused else options
         except (TypeError, ValueError) as error:
             return Verdict("refused", str(error))
     ours = [str(warning.message) for warning in caught if warning.category is ConfigWarning]
@@ -106,7 +106,7 @@ def _assert_same(op, options, frequencies, sighting):
     if is_latent:  # The op has the end of each head, and the rest must not turn.
         for x in raw[:2]:
             rest = x[..., :-width]
-            _assert_close("the channels before the slice", rest, rest[:1].expand_as(rest), any_scale=x is raw[0])
+            assert_close("the channels before the slice", rest, rest[:1].expand_as(rest), any_scale=x is raw[0])
         seen, raw = ([qkv[0][..., -width:], qkv[1][..., -width:], None] for qkv in (seen, raw))
 
     heads = _distinct_heads(raw[1])
@@ -135,11 +135,11 @@ def _assert_same(op, options, frequencies, sighting):
         caches = {"k_cache": torch.empty_like(k)[None], "v_cache": v_cache, "slots": torch.arange(len(k))}
         op.execute(q, k, v, **tensors, **caches, **_weights(options, sighting))
         if seen[2] is not None and not torch.equal(raw[2], raw[1]):  # Where V is K, it has no write of its own.
-            _assert_close("V", v_cache[0], seen[2][:, heads])
+            assert_close("V", v_cache[0], seen[2][:, heads])
     else:
         op.execute(q, k, **tensors)
-    _assert_close("K", k_out * k_factor, seen[1][:, heads][..., order])
-    _assert_close("Q", q_out, seen[0][..., order], any_scale=True)
+    assert_close("K", k_out * k_factor, seen[1][:, heads][..., order])
+    assert_close("Q", q_out, seen[0][..., order], any_scale=True)
 
 
 def _distinct_heads(k):
@@ -168,7 +168,7 @@ def _weights(options, sighting):
     return {"q_weight": q_weight, "k_weight": weight}
 
 
-def _assert_close(name, actual, expected, any_scale=False):
+def assert_close(name, actual, expected, any_scale=False):
     if any_scale:
         actual, expected = (x / x.norm(dim=(1, 2), keepdim=True) for x in (actual, expected))
     error = ((actual - expected).abs() / expected.abs().amax(-1, keepdim=True)).max()

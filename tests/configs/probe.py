@@ -39,6 +39,8 @@ class Sighting:
     qkv: tuple
     raw_qkv: tuple
     q_norm_widths: list[int]  # Of the weighted norms that are not K's alone.
+    row: torch.Tensor | None  # In MLA, [T, ·] as it is projected.
+    latent: torch.Tensor | None  # What K and V are expanded from.
 
 
 def norm_weight(shape):
@@ -159,6 +161,19 @@ class _Harness:
             for norm in norms:
                 for name, weight in norm._parameters.items():
                     norm._parameters[name] = None if weight is None else norm_weight(weight.shape)
+        self.rows, self.latents = {}, {}
+        for index in self.chosen:
+            self._watch_latent(index)
+
+    def _watch_latent(self, index):
+        def keep(store, x):
+            store[index] = x.reshape(-1, x.shape[-1])
+
+        for name, child in _attentions(self.layers[index])[0].named_children():
+            if name in ("kv_a_proj_with_mqa", "kv_proj"):
+                child.register_forward_hook(lambda module, args, output: keep(self.rows, output))
+            elif name == "kv_b_proj":
+                child.register_forward_pre_hook(lambda module, args: keep(self.latents, args[0]))
 
     def _one_of_each_kind(self):
         """The first layers, where a pattern shows, and any later one whose attention has other settings."""
@@ -184,12 +199,20 @@ class _Harness:
             except Exception as error:
                 failures.append(repr(error))
                 continue
+            mla = {index: (self.rows.get(index), self.latents.get(index)) for index in self.chosen}
             with contextlib.ExitStack() as stack:
                 for norm in {norm for norms in self.norms.values() for norm in norms}:
                     stack.enter_context(norm.register_forward_hook(lambda module, args, output: args[0]))
                 raw = run()
             return [
-                Sighting(self.layer_types[index], positions, normed[index], raw[index], self._q_norm_widths(index))
+                Sighting(
+                    self.layer_types[index],
+                    positions,
+                    normed[index],
+                    raw[index],
+                    self._q_norm_widths(index),
+                    *mla[index],
+                )
                 for index in self.chosen
             ]
         raise ProbeError(" / ".join(dict.fromkeys(failures)))
