@@ -7,6 +7,7 @@ import rope_kernels as rk
 OPS = {
     "rope": rk.RoPEForward,
     "fused": rk.FusedRoPEForward,
+    "latent": rk.LatentRoPEForward,
     "vision": rk.VisionRoPEForward,
     "activation": rk.ActivationForward,
 }

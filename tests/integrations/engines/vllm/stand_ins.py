@@ -14,6 +14,7 @@ import torch
 
 from tests.integrations.engines import formulas
 from tests.integrations.engines.libraries import stub
+from tests.integrations.engines.vllm import mla_stand_ins
 from tests.support import oracle
 
 # These kernels of vLLM round the activated gate before they multiply.
@@ -30,7 +31,7 @@ def _define_ops():
         text = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         schemas = set(re.findall(rb"\0([a-z][\w.]+\( *Tensor[ -~]*\) *-> *[ -~]+)(?=\0)", text))
     for schema in map(bytes.decode, schemas):
-        _libraries["_C_cache_ops" if schema.startswith("reshape_and_cache") else "_C"].define(schema)
+        _libraries["_C_cache_ops" if re.match("(reshape|concat)_and_cache", schema) else "_C"].define(schema)
     for name in ("cutlass_scaled_mm_supports_fp8", "cutlass_scaled_mm_supports_block_fp8"):
         _libraries["_C"].define(f"{name}(int capability) -> bool")
         _libraries["_C"].impl(name, lambda capability: False, "CompositeExplicitAutograd")
@@ -39,7 +40,7 @@ def _define_ops():
 def _kernel(name, function, library="_C"):
     def counted(*args):
         launches[name] += 1
-        function(*args)
+        return function(*args)
 
     _libraries[library].impl(name, counted, "CPU")
 
@@ -52,6 +53,10 @@ def _rotary_embedding(positions, q, k, head_dim, table, is_neox, offset=0, inver
 
 def _rotary_embedding_out(positions, q, k, q_out, k_out, *geometry):
     _rotary_embedding(positions, q_out.copy_(q), None if k is None else k_out.copy_(k), *geometry)
+
+
+def _rms_norm(out, x, weight, eps):
+    out.copy_(oracle.rms_norm(x, eps, weight))
 
 
 def _fused_add_rms_norm(x, residual, weight, eps):
@@ -77,7 +82,7 @@ def _quantize(out, x, scale, group_shape=None):
 def _define_kernels():
     _kernel("rotary_embedding", _rotary_embedding)
     _kernel("rotary_embedding_out", _rotary_embedding_out)
-    _kernel("rms_norm", lambda out, x, weight, eps: out.copy_(oracle.rms_norm(x, eps, weight)))
+    _kernel("rms_norm", _rms_norm)
     _kernel("fused_add_rms_norm", _fused_add_rms_norm)
     _kernel("static_scaled_fp8_quant", _quantize)
     _kernel("reshape_and_cache_flash", _write_cache, "_C_cache_ops")
@@ -86,6 +91,9 @@ def _define_kernels():
         _kernel(name, lambda *_: None)
     for name in {*oracle.GATED, *oracle.PLAIN} - {"swiglustep_and_mul"}:
         _kernel(name, _activation(name))
+    for library, kernels in (("_C", mla_stand_ins.KERNELS), ("_C_cache_ops", mla_stand_ins.CACHE_KERNELS)):
+        for name, kernel in kernels.items():
+            _kernel(name, kernel, library)
 
 
 def _activation(name):

@@ -22,6 +22,7 @@ MODES = {
 COUNT = 16
 # One pass measures memory, and then there is one for each token.
 PASSES = 1 + COUNT
+LATER_SEAMS = "vision, activations, quantizers, mla_cache, kimi_mla, deepseek_v4"
 
 
 def serve(plugin, cache, runs, *prelude):
@@ -63,7 +64,7 @@ def test_the_plugin_is_off_unless_asked_for(qwen3):
 
 def test_one_line_says_what_was_swapped(qwen3):
     (line,) = qwen3["on"]["default"]["log"]
-    assert "swapped: prologue, rope, mrope, mla_rope, norm_rope, moonvit, vision, activations, quantizers." in line
+    assert f"swapped: prologue, rope, mrope, mla_rope, norm_rope, moonvit, {LATER_SEAMS}." in line
     assert "3 Qwen3Attention fused" in line
 
 
@@ -99,7 +100,7 @@ attention.unified_kv_cache_update = attention.unified_kv_cache_update_fake
     prologue, moonvit, summary = run["log"]
     assert "unified_kv_cache_update has changed" in prologue
     assert "'moonvit'" in moonvit
-    assert "swapped: rope, mrope, mla_rope, norm_rope, vision, activations, quantizers." in summary
+    assert f"swapped: rope, mrope, mla_rope, norm_rope, {LATER_SEAMS}." in summary
     assert run["ours"] == {"rope": 3 * PASSES, "activation": 3 * PASSES}
     assert run["tokens"] == qwen3["off again"]["eager"]["tokens"]
 
