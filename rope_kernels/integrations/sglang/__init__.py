@@ -8,7 +8,7 @@ from rope_kernels.integrations.engines.plugin import Plugin
 from rope_kernels.integrations.engines.seams import Hook
 
 # Each is a module of this package, with a `SEAM`.
-SEAMS = ("prologue", "rope", "mrope", "vision", "activations", "quantizers")
+SEAMS = ("prologue", "rope", "mrope", "vision", "activations", "quantizers", "mla_cache", "deepseek_v4")
 
 
 def _wrap(target: str, hook: Hook) -> Callable[[], None]:

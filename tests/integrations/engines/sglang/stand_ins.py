@@ -6,10 +6,12 @@ Import this before SGLang.
 import importlib
 import sys
 from collections import Counter
+from types import SimpleNamespace
 
+import torch
 import transformers.image_utils  # noqa: F401, so that it has seen that torchvision is missing
 
-from tests.integrations.engines import formulas
+from tests.integrations.engines import formulas, latent_caches
 from tests.integrations.engines.libraries import stub
 from tests.support import oracle
 
@@ -57,6 +59,14 @@ def _store_cache(k, v, k_cache, v_cache, slots, **_):
     k_cache[slots[rows]], v_cache[slots[rows]] = k[rows], v[rows]
 
 
+def set_kv_concat_q(rows, loc, k_nope, k_rope, q_nope, q_rope, q_out, warps, ranks=1, rank=0):
+    """In BF16, or in FP8 with no scale. Ranks take the slots in turn."""
+    q, k = torch.cat([q_nope, q_rope], dim=2), torch.cat([k_nope, k_rope], dim=1)
+    one = torch.ones(1, dtype=torch.float32) if rows.itemsize == 1 else None
+    q_out.copy_(q if one is None else formulas.quantize(q, one, q_out.dtype))
+    latent_caches.write_plain(rows[:, None, : k.shape[1]], (loc // ranks).where(loc % ranks == rank, -1), k, one)
+
+
 def _activation(name):
     return lambda x, out: out.copy_(oracle.activate(name, x))
 
@@ -87,7 +97,21 @@ def _take_cuda_paths():
         _kernel(activation, name, _activation(name))
 
 
+def _stand_in_for_mla_modules():
+    """These functions of SGLang compile a module, and then call its kernel."""
+    module = SimpleNamespace()
+    _kernel(module, "set_mla_kv_concat_q", set_kv_concat_q)
+    _kernel(module, "set_mla_kv_concat_q_fp8", set_kv_concat_q)
+    _kernel(module, "run", lambda *_: None)
+    concat = importlib.import_module("sglang.kernels.ops.attention.set_mla_kv_concat_q")
+    store = importlib.import_module("sglang.kernels.ops.attention.dsv4.attn")
+    concat.set_mla_kv_concat_q_module = concat.set_mla_kv_concat_q_fp8_module = lambda *_: module
+    concat.can_use_set_mla_kv_concat_q = concat.can_use_set_mla_kv_concat_q_fp8 = lambda *_: True
+    store._jit_fused_store_module = lambda **_: module
+
+
 # SGLang takes some kernels from vLLM if it finds it.
 sys.modules["vllm"] = None
 stub("torchvision", "torchvision.io", "torchvision.transforms", "torchvision.transforms.functional", "sgl_kernel")
 _take_cuda_paths()
+_stand_in_for_mla_modules()

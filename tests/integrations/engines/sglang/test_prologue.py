@@ -240,5 +240,6 @@ def test_a_whole_qwen3_is_fused_as_it_is_built(tmp_path, log):
     loader._initialize_model(ModelConfig(str(models.save_tiny_qwen3(tmp_path))), LoadConfig())
     (line,) = [record.getMessage() for record in log.records if record.name == "rope_kernels"]
     assert line.endswith(
-        "swapped: prologue, rope, mrope, vision, activations, quantizers. Attention layers: 3 Qwen3Attention fused."
+        "swapped: prologue, rope, mrope, vision, activations, quantizers, mla_cache, deepseek_v4. "
+        "Attention layers: 3 Qwen3Attention fused."
     )
