@@ -12,6 +12,8 @@ from rope_kernels.dsl.memory import offset
 from rope_kernels.dsl.select import when, where
 from rope_kernels.tiling import WARP
 
+SCHEDULERS = 4
+
 Work = Callable[[Any, Thread], None]
 
 
@@ -33,8 +35,9 @@ class LiveRows:
     def visit(self, handshake: Any, prefetch: Work, work: Work) -> None:
         blocks, experts = Uint32(cute.arch.grid_dim()[0]), Uint32(self.counts.experts)
         teams = Uint32(cute.arch.block_dim()[0]) // self.team * blocks
-        # Neighbouring items go to different blocks, so that a few rows spread over many SMs.
-        item = self.thread // self.team * blocks + Uint32(cute.arch.block_idx()[0])
+        # An SM takes a warp's item for each of its schedulers, so that a few rows spread over many SMs.
+        mine, together = self.thread // self.team, SCHEDULERS if self.team == WARP else 1
+        item = (mine // together * blocks + Uint32(cute.arch.block_idx()[0])) * together + mine % together
 
         # The counts are usually older than the previous kernel, so find the first item by a guess of them.
         scanned, ends = Uint32(0), Uint32(0)
@@ -67,7 +70,9 @@ class LiveRows:
 
         def read() -> None:
             exists = self.lane < Uint32(self.counts.experts)
-            count = guess_index(Indices(*self.counts[:2], 0, 0), where(exists, self.lane, Uint32(0)), 0)
+            count = guess_index(
+                Indices(self.counts.address, self.counts.stride, 0, 0), where(exists, self.lane, Uint32(0)), 0
+            )
             shared[self.lane] = where(exists, self._clamped(Int64(Int32(count))), Uint32(0))
 
         when(self.thread < WARP, read)

@@ -87,9 +87,9 @@ class ActivationSpec(Spec):
 
     def _masked(self, dense: Tiling) -> Tiling:
         """A thread that loops needs more bytes on their way than one that another soon replaces."""
-        in_groups = self.quantizer and not self.is_per_token and self.width % 16 == 0 and self.dtype.itemsize == 2
-        tiling = Tiling(16) if in_groups else dense
-        return replace(tiling, threads=tiling.threads or MAX_THREADS, resident=1024)
+        if self.quantizer and not self.is_per_token and self.width % 16 == 0 and self.dtype.itemsize == 2:
+            return Tiling(16, threads=MAX_THREADS, resident=1024)
+        return replace(dense, threads=dense.threads or 256, resident=1024)
 
     def _per_token(self) -> tuple[Tiling, ...]:
         """As many threads as a row can use. But many short rows are faster in a warp each, which needs no barrier."""
