@@ -23,6 +23,7 @@ from rope_kernels.ops.batched.function import apply_rotary_pos_emb
 from rope_kernels.ops.fused import FusedRoPEForward
 from rope_kernels.ops.latent import LatentRoPEForward
 from rope_kernels.ops.latent.cache import latent_cache
+from rope_kernels.ops.projection import ProjectionForward
 from rope_kernels.ops.rope import RoPEForward
 from rope_kernels.ops.rope.function import rotary_embedding
 from rope_kernels.ops.tail import TailRoPEForward
@@ -54,6 +55,7 @@ __all__ = [
     "Llama3",
     "LongRoPE",
     "NotServedError",
+    "ProjectionForward",
     "Proportional",
     "RoPEForward",
     "StaticFP8",

@@ -47,6 +47,8 @@ class Tiling:
         late_release: Release the next kernel once the positions have been asked for, and not straight after the wait.
         threads: The size of a block, or None for the schedule to choose.
         resident: The most threads for each SM that a launch has, where each loops over the work.
+        tokens: The most tokens that it serves, where every block works on all of them.
+        cluster: The neighbouring blocks that can read each other's shared memory.
     """
 
     vector: int
@@ -56,6 +58,8 @@ class Tiling:
     late_release: bool = False
     threads: int | None = None
     resident: int | None = None
+    tokens: int | None = None
+    cluster: int = 1
 
 
 class Tiles(Protocol):

@@ -159,6 +159,19 @@ class Table(Form):
 
 
 @dataclass(frozen=True)
+class Matrix(Form):
+    """`[rows, width]`, with any row stride."""
+
+    record = arguments.Rows
+    rows: int
+    width: int
+
+    def describe(self, view: View, sizes: Sizes) -> Sequence[Index]:
+        _require_channels(view, sizes, (self.rows, self.width))
+        return view.strides[0], self.rows
+
+
+@dataclass(frozen=True)
 class ExpertRows(Form):
     """`[experts, rows, width]`, with any strides on the first two axes. Each row is a token, live or not."""
 

@@ -44,8 +44,12 @@ class Kernel:
     def __call__(self, words: Any) -> None:
         """The DSL compiles a kernel through its caller. This one never runs, since the driver launches the code."""
         self.kernel(self.index_type(words[0]), Int32(words[1]), words[2:]).launch(
-            grid=(Int32(words[0]), 1, 1), block=(Int32(words[1]), 1, 1), max_number_threads=(MAX_THREADS, 1, 1)
+            grid=(Int32(words[0]), 1, 1), block=(Int32(words[1]), 1, 1), **self.bounds()
         )
+
+    def bounds(self) -> dict[str, Any]:
+        """What limits a thread's registers."""
+        return {"max_number_threads": (MAX_THREADS, 1, 1)}
 
     @cute.kernel
     def kernel(self, tokens: Index, prefetching: Index, words: Any) -> None:

@@ -1,4 +1,7 @@
-"""RMSNorm of a head whose cells are spread over neighbouring lanes of one warp."""
+"""RMSNorm of a head whose cells are spread over several threads."""
+
+from collections.abc import Callable
+from functools import partial
 
 from cutlass import Float32, cute
 from cutlass.cute.math import fma
@@ -8,9 +11,15 @@ from rope_kernels.dsl.heads import Cell
 from rope_kernels.dsl.select import Condition, where
 from rope_kernels.spec import Norm
 
+HeadSum = Callable[[Float32], Float32]
+
+
+def over_lanes(lanes: int) -> HeadSum:
+    return partial(cute.arch.warp_reduction_sum, threads_in_group=lanes)
+
 
 def normalize(
-    norm: Norm, lanes: int, inverse_width: Float32, cells: list[Cell], weights: list[Cell], is_qk: Condition
+    norm: Norm, head_sum: HeadSum, inverse_width: Float32, cells: list[Cell], weights: list[Cell], is_qk: Condition
 ) -> list[list[Float32]]:
     """The unrounded values of this thread's cells, normalized if their tensor is."""
     head = [floats(cell.values) for cell in cells]
@@ -20,7 +29,7 @@ def normalize(
     sums = [Float32(0.0), Float32(0.0)]
     for place, value in enumerate(value for cell in head for value in cell):
         sums[place % 2] = fma(value, value, sums[place % 2])
-    total = cute.arch.warp_reduction_sum(sums[0] + sums[1], threads_in_group=lanes)
+    total = head_sum(sums[0] + sums[1])
     scale = cute.math.rsqrt(fma(total, inverse_width, Float32(norm.eps)), approx=True)
     if not norm.of_qk:
         scale = where(is_qk, Float32(1.0), scale)

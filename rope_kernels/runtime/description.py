@@ -17,7 +17,7 @@ _definitions: "WeakValueDictionary[str, Any]" = WeakValueDictionary()
 
 
 def describe(value: object) -> str:
-    """For plain values, tuples, mappings, dtypes and dataclasses, nested in any way. Others cannot be restored."""
+    """For plain values, tuples, mappings, dtypes, dataclasses and ops, nested in any way. Others cannot be restored."""
     return json.dumps(value, default=_encoded, separators=(",", ":"))
 
 
@@ -55,6 +55,8 @@ def _encoded(value: Any) -> object:
     if dataclasses.is_dataclass(value):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         return {"$class": name_of(type(value)), **fields}
+    if hasattr(value, "_all_options"):  # an op, as another's option
+        return {"$class": name_of(type(value)), **value._all_options()}
     if isinstance(value, np.generic):
         return value.item()
     return {"$class": f"a {type(value).__name__}#{uuid.uuid4().hex}"}

@@ -8,8 +8,8 @@ from ctypes import byref, c_char_p, c_int, c_void_p
 
 INVALID_CONTEXT, OUT_OF_MEMORY = 201, 2
 
-# A CUlaunchAttribute that turns PROGRAMMATIC_STREAM_SERIALIZATION on.
-_pdl = (c_int * 18)(6, 0, 1)
+# The identifiers of two CUlaunchAttributes.
+CLUSTER_DIMENSION, PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
 
 # A CUlaunchConfig and then the size of the kernel's parameters, as: blocks, `block_shape`, stream, `attributes`.
 LAUNCH_HEADER = "I28sP24s"
@@ -21,8 +21,16 @@ def block_shape(threads: int) -> bytes:
     return struct.pack("6I", 1, 1, threads, 1, 1, 0)
 
 
-def attributes(pdl: bool, parameter_bytes: int) -> bytes:
-    return struct.pack("PIN", ctypes.addressof(_pdl), pdl, parameter_bytes)
+def attributes(pdl: bool, cluster: int, parameter_bytes: int) -> bytes:
+    listed = _attribute_list(pdl, cluster)
+    return struct.pack("PIN", ctypes.addressof(listed), len(listed), parameter_bytes)
+
+
+@functools.cache
+def _attribute_list(pdl: bool, cluster: int) -> ctypes.Array[ctypes.Array[c_int]]:
+    """Kept for good, since launches point to it."""
+    wanted = [(PROGRAMMATIC_STREAM_SERIALIZATION, 0, 1)] * pdl + [(CLUSTER_DIMENSION, 0, cluster, 1, 1)] * (cluster > 1)
+    return (c_int * 18 * len(wanted))(*wanted)
 
 
 class Staging(threading.local):

@@ -28,7 +28,8 @@ class Launcher:
         self._steps = []
         for tiling, threads, prefetching, most_blocks in steps.values():
             layout, per_token = variants[tiling].layout, spec.tiles(tiling).threads_per_token
-            constants = driver.block_shape(threads), driver.attributes(pdl, struct.calcsize(layout)), prefetching
+            attributes = driver.attributes(pdl, tiling.cluster, struct.calcsize(layout))
+            constants = driver.block_shape(threads), attributes, prefetching
             pack = struct.Struct(driver.LAUNCH_HEADER + layout).pack_into
             self._steps.append((kernels[tiling], pack, per_token, threads, most_blocks, *constants))
 

@@ -33,8 +33,10 @@ def schedule(spec: Spec, tokens: int, sm_count: int) -> Schedule:
     for tiling in spec.tilings():
         share = spec.tiles(tiling)
         total = tokens * share.threads_per_token
-        if tiling.capacity is None or total <= tiling.capacity * sm_count:
+        if tokens <= tiling.tokens if tiling.tokens else tiling.capacity is None or total <= tiling.capacity * sm_count:
             break
+    if tiling.tokens and tiling.threads:
+        return Schedule(tiling, tiling.threads, MAX_BLOCKS, share.threads_per_token // tiling.threads)
     threads, moved = MIN_THREADS, share.bytes_read + share.bytes_written
     while (
         threads < MAX_THREADS and total > threads * FEW_BLOCKS_PER_SM * sm_count and threads * moved < MIN_BLOCK_BYTES

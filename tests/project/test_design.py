@@ -14,7 +14,7 @@ ORDER = [
     "__main__", "demo", "integrations", "__init__", "ops", "configs", "tables", "quantization", "runtime", "checks",
     "dtypes", "dsl", "tiling", "arguments", "spec",
 ]  # fmt: skip
-KERNEL_FILES = {"kernel.py", "quantizing.py", "outputs.py", "device_math.py", "compiler.py"}
+KERNEL_FILES = {"kernel.py", "quantizing.py", "outputs.py", "product.py", "device_math.py", "compiler.py"}
 
 
 def imports(path):

@@ -5,15 +5,42 @@ from typing import Any
 from cutlass import Float32, Uint32, const_expr, cute
 
 from rope_kernels.dsl.angles import AngleReader
-from rope_kernels.dsl.fragments import round_into
+from rope_kernels.dsl.fragments import Fragment, round_into
 from rope_kernels.dsl.heads import Cell, converted, head_address
 from rope_kernels.dsl.kernel import Kernel, Thread
 from rope_kernels.dsl.memory import offset
-from rope_kernels.dsl.norm import normalize
+from rope_kernels.dsl.norm import normalize, over_lanes
 from rope_kernels.dsl.rotation import rotate
 from rope_kernels.dsl.select import Condition, both, pick, where
 from rope_kernels.ops.fused.outputs import CacheRow, HeadScales
 from rope_kernels.spec import Index
+
+
+class HeadInputs:
+    """A thread's cells, from memory. A projection has other inputs with the same members.
+
+    Attributes:
+        addresses: Those that can be computed before the PDL wait.
+        head_sum: Adds up a value over the threads of a head.
+    """
+
+    def __init__(self, source: Any, thread: Thread, heads: list[Any], cells: list[list[Cell]]) -> None:
+        self.source, self.head_sum = source, over_lanes(cells[0][0].tiles.lanes)
+        self.addresses = [head_address(source, thread.token, head) for head, _ in heads]
+        self.reads = [(cell, at) for of_head, at in zip(cells, self.addresses, strict=True) for cell in of_head]
+        for cell, address in self.reads:
+            cell.prefetch(address, thread.prefetches)
+
+    def request(self) -> None:
+        for cell, address in self.reads:
+            cell.load(address)
+
+    def receive(self, targets: list[Fragment]) -> None:
+        """The loads fill them."""
+
+    def differ(self, address: Index) -> Condition:
+        """Whether an output there is not in place."""
+        return self.source.address != address
 
 
 class FusedKernel(Kernel):
@@ -25,8 +52,8 @@ class FusedKernel(Kernel):
 
         # Find the work: a few cells, in each of a few heads of Q, K or V.
         tensor, heads, indices = tiles.locate(thread.tile)
+        heads = [(head, both(exists, thread.exists)) for head, exists in heads]
         is_qk = True if spec.cache_dtype is None else tensor != 2
-        source = pick(tensor, [arguments.q, arguments.k, arguments.v])
         target = pick(tensor, [arguments.q_out, arguments.k_out])
         weight = pick(tensor, [arguments.q_weight, arguments.k_weight])
         width, inverse_width = self._width(is_qk)
@@ -34,27 +61,26 @@ class FusedKernel(Kernel):
         weights = [Cell(tiles, index, spec.weight_dtype) for index in indices if spec.norm.weighted]
 
         # Set up while the previous kernel still runs.
-        sources = [head_address(source, thread.token, head) for head, _ in heads]
+        inputs = self.inputs(arguments, thread, tensor, heads, cells)
         targets = [head_address(target, thread.token, head) for head, _ in heads]
-        inputs = [(cell, address) for head_cells, address in zip(cells, sources, strict=True) for cell in head_cells]
-        for cell, address in inputs:
-            cell.prefetch(address, thread.prefetches)
         reader = AngleReader(spec.angles, tiles, arguments, thread, indices, self.tiling.guess)
         row, scales = CacheRow(spec, arguments, tensor), HeadScales(spec, arguments, tensor, heads)
-        self.handshake.wait(*sources, *targets, *weight, *reader.addresses, *row.addresses)
+        self.handshake.wait(*inputs.addresses, *targets, *weight, *reader.addresses, *row.addresses)
 
         # Load, with every request on its way before the first is used.
-        for cell, address in inputs + [(cell, weight.address) for cell in weights]:
-            cell.load(address)
+        inputs.request()
+        for cell in weights:
+            cell.load(weight.address)
         row.read_slot(thread.token)
         scales.load()
         is_live, angles = reader.read(self.handshake)
         is_cached, row_start, head_stride = row.locate()
+        inputs.receive([cell.values for head_cells in cells for cell in head_cells])
 
         normed = where(is_qk, spec.norm.of_qk, spec.norm.of_v)
         has_target = both(tensor == 1 if spec.quantizes_q else is_qk, target.address != 0)
         for (head, exists), head_cells, address, scale in zip(heads, cells, targets, scales.values(), strict=True):
-            values = normalize(spec.norm, tiles.lanes, inverse_width, head_cells, weights, is_qk)
+            values = normalize(spec.norm, inputs.head_sum, inverse_width, head_cells, weights, is_qk)
             for cell, cell_values, cell_angles in zip(head_cells, values, angles, strict=True):
                 # Rotate, and round once.
                 turns = both(is_qk, is_live, tiles.rotates(cell.index))
@@ -64,13 +90,16 @@ class FusedKernel(Kernel):
                     round_into(cell.values, rotate(spec.rotation, cell_values, cell_angles))
 
                 # Store what has changed or moved, and then the cache's copy.
-                cell.store(address, has_target & (normed | turns | (source.address != target.address)))
+                cell.store(address, has_target & (normed | turns | inputs.differ(target.address)))
                 if const_expr(spec.quantizes_q):
                     if both(tensor == 0, exists):
                         converted(cell, spec.q_dtype, scale).store(address)
                 if const_expr(spec.cache_dtype is not None):
                     if both(is_cached, exists):
                         converted(cell, spec.cache_dtype, scale).store(offset(row_start, (head, head_stride)))
+
+    def inputs(self, arguments: Any, thread: Thread, tensor: Index, heads: list[Any], cells: list[list[Cell]]) -> Any:
+        return HeadInputs(pick(tensor, [arguments.q, arguments.k, arguments.v]), thread, heads, cells)
 
     def _width(self, is_qk: Condition) -> tuple[Index | None, Float32]:
         """The width of this thread's heads if they may be narrower than Q's, and one over it."""

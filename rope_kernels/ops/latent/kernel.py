@@ -9,7 +9,7 @@ from rope_kernels.dsl.fragments import floats, round_into
 from rope_kernels.dsl.heads import Cell, converted, head_address
 from rope_kernels.dsl.kernel import Kernel, Thread
 from rope_kernels.dsl.memory import offset
-from rope_kernels.dsl.norm import normalize
+from rope_kernels.dsl.norm import normalize, over_lanes
 from rope_kernels.dsl.quantizers import read_scale
 from rope_kernels.dsl.rotation import rotate
 from rope_kernels.ops.latent.outputs import RowWriter
@@ -87,7 +87,7 @@ class LatentKernel(Kernel):
         is_live, angles = reader.read(self.handshake)
 
         # Normalize and rotate, with one rounding.
-        values = normalize(spec.rms_norm, WARP, Float32(1 / spec.normed_width), normed, weights, True)
+        values = normalize(spec.rms_norm, over_lanes(WARP), Float32(1 / spec.normed_width), normed, weights, True)
         values += [floats(cell.values) for cell in (latent + k_pe)[len(normed) :]]
         for cell, cell_values in zip(normed[: len(weights)], values, strict=False):
             round_into(cell.values, cell_values)

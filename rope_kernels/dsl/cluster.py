@@ -1,0 +1,58 @@
+"""Sums over threads that lie in several blocks of a cluster."""
+
+from typing import Any
+
+from cutlass import Float32, Int64, Uint32, cute
+
+from rope_kernels.dsl.select import Condition, both, when
+
+
+class ClusterSum:
+    """For each of `sums`, one over `lanes` neighbouring threads of each of `blocks` blocks.
+
+    It is a balanced tree from left to right, so its bits do not depend on how the threads are divided into blocks.
+    Every thread of the cluster constructs it. Those with a value then call `join`, and later call it once.
+    """
+
+    def __init__(self, blocks: int, lanes: int, sums: int) -> None:
+        self.blocks, self.lanes, self.sums = blocks, lanes, sums
+        if blocks > 1:
+            self.shared = cute.make_tensor(cute.arch.alloc_smem(Float32, blocks * sums, 16), (blocks, sums))
+            # It counts the bytes that arrive. The cluster's own barrier would need a fence as far as L2.
+            self.arrivals = cute.arch.alloc_smem(Int64, 1, 8)
+            when(cute.arch.thread_idx()[0] == 0, self._expect)
+            cute.arch.cluster_arrive_relaxed()
+
+    def join(self) -> None:
+        """Wait until the other blocks can receive."""
+        if self.blocks > 1:
+            cute.arch.cluster_wait()
+
+    def __call__(self, value: Float32, which: Uint32, lane: Uint32, exists: Condition) -> Float32:
+        """A thread that does not exist is past the last sum, and gets that of `which`."""
+        for bit in range(self.lanes.bit_length() - 1):
+            value = value + cute.arch.shuffle_sync_bfly(value, 1 << bit)
+        if self.blocks == 1:
+            return value
+        place = self.shared.iterator + which * self.blocks + cute.arch.block_idx_in_cluster()
+        for first in range(0, self.blocks, self.lanes):
+            self._send(place, first + lane, value, both(exists, self.blocks >= self.lanes or lane < self.blocks))
+        cute.arch.mbarrier_wait(self.arrivals, 0)
+        level = [self.shared[block, which] for block in range(self.blocks)]
+        while len(level) > 1:
+            level = [left + right for left, right in zip(level[::2], level[1::2], strict=True)]
+        return level[0]
+
+    def _expect(self) -> None:
+        cute.arch.mbarrier_init(self.arrivals, 1)
+        cute.arch.mbarrier_arrive_and_expect_tx(self.arrivals, 4 * self.blocks * self.sums)
+        cute.arch.mbarrier_init_fence()
+
+    def _send(self, place: Any, block: Uint32, value: Float32, condition: Condition) -> None:
+        instructions = (
+            "{ .reg .b32 there, arrivals; "
+            "mapa.shared::cluster.u32 there, {$r0}, {$r2}; mapa.shared::cluster.u32 arrivals, {$r1}, {$r2}; "
+            "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [there], {$r3}, [arrivals]; }"
+        )
+        operands = [Uint32(place.toint()), Uint32(self.arrivals.toint()), block, value]
+        when(condition, lambda: cute.arch.inline_ptx(instructions, read_only_args=operands))

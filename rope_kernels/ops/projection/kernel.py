@@ -1,0 +1,110 @@
+"""A projection: some warps multiply, and the others run the stand-alone op's own kernel on the products."""
+
+from typing import Any
+
+from cutlass import Float32, Uint32, cute
+
+from rope_kernels.dsl.cluster import ClusterSum
+from rope_kernels.dsl.fragments import Fragment, fragment, round_into
+from rope_kernels.dsl.kernel import Kernel, Thread
+from rope_kernels.dsl.memory import offset, store
+from rope_kernels.dsl.pdl import Handshake
+from rope_kernels.dsl.select import Condition, where
+from rope_kernels.ops.activation.kernel import ActivationKernel, Vector
+from rope_kernels.ops.fused.kernel import FusedKernel
+from rope_kernels.ops.fused.spec import FusedSpec
+from rope_kernels.ops.projection.product import Product
+from rope_kernels.spec import Index, Tiling
+from rope_kernels.tiling import WARP
+
+
+class ProjectionKernel(Kernel):
+    def __init__(self, spec: Any, tiling: Any, *others: Any) -> None:
+        super().__init__(spec, tiling, *others)
+        kind = FusedEpilogue if isinstance(spec.then, FusedSpec) else ActivationEpilogue
+        self.epilogue: Any = kind(spec.then, Tiling(tiling.vector), *others)
+        self.epilogue.handshake = Handshake(
+            self.handshake.enabled, tiling.late_release, releases=not tiling.late_release
+        )
+
+    @property
+    def name(self) -> str:
+        return f"projection_{self.epilogue.name}"
+
+    def bounds(self) -> dict[str, Any]:
+        """The carveout has no effect on the code. Without one, the DSL would ask a driver for it."""
+        threads, blocks = (self.tiles.threads, 1, 1), self.tiles.resident_blocks
+        return {"max_number_threads": threads, "min_blocks_per_mp": blocks, "preferred_smem_carveout": 50}
+
+    @cute.jit
+    def distribute(self, arguments: Any, tokens: Index, prefetching: Index) -> None:
+        tiling, thread = self.tiling, Uint32(cute.arch.thread_idx()[0])
+        product = Product(self.spec, tiling, arguments)
+        squares = ClusterSum(tiling.cluster, min(tiling.lanes, self.tiles.outputs.summed_lanes), tiling.tokens)
+        if thread < self.tiles.multiplying_threads:
+            self._multiply(product, thread, Uint32(tokens))
+        else:
+            self._finish(arguments, product, squares, thread - self.tiles.multiplying_threads, Uint32(tokens))
+
+    def _multiply(self, product: Product, thread: Uint32, tokens: Uint32) -> None:
+        product.multiply(thread, tokens, self.handshake)
+
+    def _finish(self, arguments: Any, product: Product, squares: ClusterSum, thread: Uint32, tokens: Uint32) -> None:
+        """A spare thread keeps to the barriers. It loads what the first one does, and stores nothing."""
+        squares.join()
+        token, lane = thread // self.tiling.lanes, thread % self.tiling.lanes
+        tile = product.first_lane + lane
+        has_token, has_tile = token < tokens, tile < self.tiles.outputs.lanes
+        place = where(has_token, token, Uint32(0)), where(has_tile, tile, Uint32(0))
+        self.epilogue.products = Products(product, squares, token, lane)
+        self.epilogue.work(arguments, Thread(*place, False, tokens, has_token & has_tile))
+
+
+class Products:
+    """One thread's inputs, in the place of the fused kernel's `HeadInputs`."""
+
+    def __init__(self, product: Product, squares: ClusterSum, token: Uint32, lane: Uint32) -> None:
+        self.product, self.squares, self.lane = product, squares, lane
+        tiling = product.tiling
+        self.has_sums = tiling.lanes * tiling.tokens % WARP == 0 or token < tiling.tokens
+        self.token = where(self.has_sums, token, Uint32(0))
+        self.addresses: list[Index] = []
+
+    def request(self) -> None:
+        self.product.load_bias(self.lane)
+
+    def receive(self, targets: list[Fragment]) -> None:
+        """Rounded, as a GEMM would have stored them."""
+        values = self.product.take(self.token, self.lane)
+        size = len(values) // len(targets)
+        for place, target in enumerate(targets):
+            round_into(target, values[place * size :][:size])
+
+    def head_sum(self, value: Float32) -> Float32:
+        return self.squares(value, self.token, self.lane, self.has_sums)
+
+    def differ(self, address: Index) -> Condition:
+        return True
+
+
+class FusedEpilogue(FusedKernel):
+    products: Products
+
+    def inputs(self, *_: Any) -> Any:
+        return self.products
+
+
+class ActivationEpilogue(ActivationKernel):
+    products: Products
+
+    def work(self, arguments: Any, thread: Thread) -> None:
+        spec, out, column = self.spec, arguments.out, thread.tile * self.tiling.vector
+        target = offset(out.address, (thread.token, out.row_stride), (column, spec.dtype.itemsize))
+        self.handshake.wait(target)
+        self.products.request()
+
+        count = 2 if spec.gating == "halves" else 1
+        inputs = [fragment(spec.dtype, self.tiles.bytes_read // spec.dtype.itemsize // count) for _ in range(count)]
+        self.products.receive(inputs)
+        result = self.result(Vector(column, thread.exists, [(None, each) for each in inputs]))
+        store(target, result, spec.access, thread.exists)

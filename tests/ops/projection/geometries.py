@@ -1,0 +1,53 @@
+"""Projections of real models, and those that reach every branch."""
+
+import torch
+
+from tests.support import oracle
+from tests.support.calls import OWN_TABLE
+from tests.support.geometries import ENGINE_FORMS, FP8, NARROW, activation, fused
+from tests.support.projection_calls import projection
+
+BF16 = torch.bfloat16
+
+MODELS = {
+    "llama-8b-qkv": projection(4096, fused(32, 8, 128, qk_norm=False, cache_dtype=BF16, **OWN_TABLE)),
+    "qwen3-8b-qkv": projection(4096, fused(32, 8, 128, cache_dtype=BF16, **OWN_TABLE)),
+    "qwen3-32b-tp4-gate-up": projection(5120, activation("silu_and_mul", 6400)),
+    "qwen3-32b-tp4-down": projection(6400, 5120),
+    "gpt-oss-qkv": projection(2880, fused(64, 8, 64, qk_norm=False, cache_dtype=FP8), bias=True),
+}
+
+SMALL = {
+    "plain": projection(1032, 37, bias=True),
+    "gated": projection(264, activation("silu_and_mul", 96)),
+    "prologue": projection(264, fused(4, 2, 128, cache_dtype=FP8, **OWN_TABLE), bias=True),
+}
+
+BRANCHES = {
+    **SMALL,
+    "plain-8": projection(8, 1),
+    "plain-fp16": projection(2056, 264, dtype=torch.float16),
+    "plain-unaligned": projection(200, 24, alignment=4, pdl=False),
+    "gated-7": projection(72, activation("silu_and_mul", 7), bias=True),
+    "alternating-7": projection(72, activation("swigluoai_and_mul", 7)),
+    "alternating": projection(520, activation("swigluoai_and_mul", 120, dtype=torch.float16), bias=True),
+    "ungated": projection(136, activation("gelu_new", 100), bias=True),
+    **{
+        name: projection(136, each, bias=True) for name, each in ENGINE_FORMS.items() if each.options.get("cache_dtype")
+    },
+    "fp32-weights": projection(72, ENGINE_FORMS["fp32-weights"].but(cache_dtype=BF16)),
+    "odd": projection(72, NARROW["fused-odd-fp8"], bias=True),
+    "72": projection(72, fused(3, 1, 72, cache_dtype=BF16, v_norm=True)),
+    "80/20": projection(72, fused(3, 2, 80, rotary_dim=20, qk_norm=False, cache_dtype=BF16)),
+    "adjacent": projection(72, fused(3, 1, 128, interleaved=True, rotary_dim=64, cache_dtype=BF16)),
+    "mrope": projection(
+        72, fused(3, 1, 256, rotary_dim=64, mrope_section=[11, 11, 10], mrope_interleaved=True, cache_dtype=BF16)
+    ),
+    "16": projection(72, fused(5, 2, 16, cache_dtype=torch.float16, dtype=torch.float16)),
+    "512": projection(72, fused(2, 1, 512, cache_dtype=BF16, v_norm=True)),
+    "1024": projection(72, fused(1, 1, 1024, cache_dtype=BF16)),
+}
+
+ACTIVATIONS = {
+    f"{name}-{len(given)}": projection(72, activation(name, 40, **given)) for name, given in oracle.ACTIVATIONS
+}

@@ -1,0 +1,92 @@
+"""A projection is a GEMM and then its op: to the bit on exact inputs, and as accurate as cuBLAS on others."""
+
+import pytest
+import torch
+
+import rope_kernels as rk
+from tests.ops.projection.geometries import ACTIVATIONS, BRANCHES, MODELS, SMALL
+from tests.support.calls import OUT_OF_PLACE, Layout
+from tests.support.geometries import activation
+from tests.support.memory import assert_same_bits, bits
+from tests.support.parameters import half_dtypes, over
+from tests.support.projection_calls import projection
+
+GAPS = Layout(flat=True, gap=16, offset=16, index_dtype=torch.int32)
+
+
+def roughen(call):
+    """Inputs whose sums depend on their order."""
+    call.arguments["x"].normal_()
+    call.arguments["weight"].normal_(std=call.arguments["x"].shape[1] ** -0.5)
+
+
+@over("geometry", BRANCHES)
+def test_every_branch(geometry, device):
+    op = geometry.construct().prepare(device)
+    for tokens, layout in [(0, GAPS), (1, OUT_OF_PLACE), (8, GAPS), (9, OUT_OF_PLACE), (17, GAPS), (32, OUT_OF_PLACE)]:
+        geometry.call(tokens, device, layout, op).check()
+
+
+@pytest.mark.gpu
+@over("geometry", MODELS)
+def test_real_models(geometry):
+    op = geometry.construct().prepare()
+    for tokens in (1, 16, 31):
+        geometry.call(tokens, "cuda", op=op).check()
+
+
+@over("geometry", ACTIVATIONS | {"rounded": projection(72, activation("silu_and_mul", 40, round_activation=True))})
+def test_it_has_the_bits_of_a_gemm_and_then_the_activation(geometry, device):
+    call = geometry.call(5, device)
+    call.execute()
+    x, weight, out = (call.arguments[name] for name in ("x", "weight", "out"))
+    expected = torch.empty_like(out)
+    call.op.options["then"].prepare(device).execute(torch.mm(x, weight.T), out=expected)
+    assert_same_bits(out, expected)
+
+
+@half_dtypes
+@pytest.mark.parametrize("in_features", [1024, 14336])
+def test_it_is_as_close_to_float64_as_torchs_gemm(in_features, dtype, device):
+    call = projection(in_features, 512, dtype=dtype).call(32, device)
+    roughen(call)
+    call.execute()
+    exact, theirs = call.product(call.arguments), torch.mm(call.arguments["x"], call.arguments["weight"].T)
+    # Both are nearly all the last rounding, whose norm over this many values is steady to far better than 1%.
+    assert (call.arguments["out"] - exact).norm() <= 1.01 * (theirs - exact).norm()
+
+
+@pytest.mark.gpu
+@over("geometry", MODELS | {name: BRANCHES[name].but(in_features=2056) for name in ("72", "mrope", "512")})
+def test_no_bit_depends_on_the_batch_or_the_run(geometry):
+    call = geometry.call(32, "cuda")
+    roughen(call)
+    call.execute()
+    expected = [bits(output).clone() for output in call.outputs]
+    per_token = {name: each for name, each in call.arguments.items() if name in ("x", "slots") or "out" in name}
+    for first, last in [(0, 32), (0, 1), (5, 13), (20, 29), (15, 32)] * 4:
+        part = {name: tensor[first:last] for name, tensor in per_token.items()}
+        if "positions" in call.arguments:
+            part["positions"] = call.arguments["positions"][..., first:last]
+        next(tensor for name, tensor in part.items() if "out" in name).zero_()
+        call.execute(**part)
+        assert all(torch.equal(bits(output), wanted) for output, wanted in zip(call.outputs, expected, strict=True))
+
+
+@over("geometry", SMALL)
+def test_a_nan_spoils_its_own_token_alone(geometry, device):
+    call = geometry.call(3, device)
+    call.arguments["x"][0, -1] = torch.nan
+    call.check()
+    assert call.outputs[0][0].isnan().all()
+
+
+def test_a_users_formula(device):
+    @rk.activation
+    def difference(m, g, u):
+        return g - u
+
+    op = rk.ProjectionForward(in_features=8, then=rk.ActivationForward(difference, width=4)).prepare(device)
+    x, out = torch.arange(8.0, device=device).bfloat16()[None] ** 2, torch.empty(1, 4, device=device).bfloat16()
+    op.execute(x, torch.eye(8, device=device).bfloat16(), out=out)
+    assert out.tolist() == [[-16, -24, -32, -40]]
