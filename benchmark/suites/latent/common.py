@@ -140,8 +140,8 @@ class Latent(Workload):
         page, row = slots // PAGE_SIZE, slots % PAGE_SIZE
         if self.cache_format not in GROUPS:
             return pages.view(torch.uint8)[page, row].view(pages.dtype).float()
-        data = pages.flatten(1)[page[:, None], self._packed_columns(row)]
-        codes, scales, k_pe = (part.clone() for part in data.tensor_split([self.latent_dim, -2 * TAIL], dim=1))
+        parts = self._packed_columns(row).tensor_split([self.latent_dim, -2 * TAIL], dim=1)
+        codes, scales, k_pe = (pages.flatten(1)[page[:, None], columns] for columns in parts)
         steps = scales.view(torch.float32) if self.cache_format == "v3.2" else (scales - 127.0).exp2()
         latent = codes.view(FP8).float() * steps.repeat_interleave(GROUPS[self.cache_format][0], dim=1)
         return torch.cat([latent, k_pe.view(DTYPE).float()], dim=1)
