@@ -10,8 +10,8 @@ from rope_kernels.spec import Index
 
 
 class Handshake:
-    def __init__(self, enabled: bool, late_release: bool, releases: bool = True) -> None:
-        self.enabled, self.late_release, self.releases = enabled, late_release, releases
+    def __init__(self, enabled: bool, late_release: bool) -> None:
+        self.enabled, self.late_release = enabled, late_release
 
     def wait(self, *addresses: Index) -> None:
         """Wait until the previous kernel's writes are visible, with `addresses` (or strides) already computed.
@@ -30,13 +30,7 @@ class Handshake:
         The assembler sinks a load to its first use, which serializes trips to memory. It moves none past this
         instruction, nor past the event-counter tick that takes its place without PDL.
         """
-        if self.enabled and self.releases:
+        if self.enabled:
             cute.arch.griddepcontrol_launch_dependents()
         else:
-            self.fence()
-
-    def release_now(self):
-        self.release()
-
-    def fence(self) -> None:
-        cute.arch.inline_ptx("pmevent 0;")
+            cute.arch.inline_ptx("pmevent 0;")

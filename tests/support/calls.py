@@ -142,7 +142,7 @@ class RotaryCall(Call):
             self.arguments["sin"] = self.strided(tokens, self.pairs, dtype=given_dtype or torch.float32, gaps=2)
         else:
             dtype = self.options.get("table_dtype", torch.float32)
-            self.arguments["cos_sin"] = self.strided(TABLE_ROWS, 2 * self.pairs, dtype=dtype)
+            self.arguments["cos_sin"] = self.strided(TABLE_ROWS, (2 - dtype.is_complex) * self.pairs, dtype=dtype)
 
     def heads(self, count, gaps=1, dtype=None, head_dim=None):
         head_dim = head_dim or self.head_dim
@@ -179,7 +179,10 @@ class RotaryCall(Call):
         layout = self.options.get("layout", "moonvit") if self.vision else None
         sources = oracle.pair_sources(self.pairs, section, self.options.get("mrope_interleaved"), layout)
         positions = positions if self.vision else positions.T if section else positions[:, None]
-        return oracle.gather(before.get("cos_sin", self.op.table), positions, sources)
+        table = before.get("cos_sin", self.op.table)
+        return oracle.gather(
+            torch.cat([table.real, table.imag], 1) if table.is_complex() else table, positions, sources
+        )
 
     def by_head(self, tensor):
         return tensor.unflatten(1, (-1, self.head_dim)) if tensor.dim() == 2 else tensor

@@ -170,6 +170,7 @@ LATENT = {
     "minicpm3": latent(40, latent_dim=256, rotary_dim=32, interleaved=False, norm="latent", dtype=torch.float16),
     "deepseek-v4": latent(0, latent_dim=448, norm="row", cache_format="v4", **_COMPRESSED),
     "deepseek-v4-query": latent(8, latent_dim=448, nope_dim=448, cache_format="v4", short_slots=True),
+    "latent-complex": latent(3, latent_dim=448, norm="row", cache_format="v4", table_dtype=torch.complex64),
     "latent-mrope": latent(5, mrope_section=[12, 10, 10], mrope_interleaved=True, cache_format="v3.2"),
     "latent-odd": latent(
         3, latent_dim=37, rotary_dim=6, nope_dim=5, norm="row", q_format=_STATIC, cache_format=_STATIC, inverse=True

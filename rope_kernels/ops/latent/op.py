@@ -40,6 +40,7 @@ class LatentRoPEForward(TextRotaryForward):
         cache_format: `None` for rows in `dtype`, `StaticFP8()`, or FlashMLA's packed rows `"v3.2"` or `"v4"`. Those
             need BF16, a `rotary_dim` of 64, and a `latent_dim` of 512 or 448.
         short_slots: Accept fewer slots than tokens. The tokens past them are padding, and are not cached.
+        table_dtype: As in `RoPEForward`, or `torch.complex64` for a `cos_sin` of `[max_positions, rotary_dim / 2]`.
 
     Raises:
         TypeError: An option is of the wrong kind.
@@ -91,7 +92,7 @@ class LatentRoPEForward(TextRotaryForward):
             num_kv_heads=1,
             head_dim=integer("rotary_dim", rotary_dim, minimum=2, maximum=MAX_HEAD_DIM, multiple_of=2),
             interleaved=interleaved,
-            table_dtype=table_dtype,
+            table_dtype=torch.float32 if table_dtype is torch.complex64 else table_dtype,
             mrope_section=mrope_section,
             mrope_interleaved=mrope_interleaved,
             frequencies=frequencies,
@@ -109,6 +110,11 @@ class LatentRoPEForward(TextRotaryForward):
         self._q_format = one_of("q_format", q_format, (None, StaticFP8()))
         self._cache_format = checked_cache_format(cache_format)
         self._short_slots = flag("short_slots", short_slots)
+        if table_dtype is torch.complex64:
+            if frequencies is not None:
+                raise ValueError(f"a complex table is the caller's, so frequencies must be None, got {frequencies}")
+            self._angles, self._table_dtype = replace(self._angles, storage="complex"), table_dtype
+            self._table_width = self._rotation.pairs
         if eps < 0:
             raise ValueError(f"eps must not be negative, got {eps}")
         if not num_heads and (nope_dim or q_format):

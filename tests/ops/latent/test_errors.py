@@ -7,6 +7,7 @@ import torch
 
 import rope_kernels as rk
 from tests.ops.test_errors import assert_refused, warm_call
+from tests.support.calls import OWN_TABLE
 from tests.support.geometries import latent
 from tests.support.parameters import over
 
@@ -32,6 +33,7 @@ BAD_OPTIONS = [
     (V32.but(dtype=torch.float16), ValueError, "got (512, 64, torch.float16)"),
     (V4.but(nope_dim=448), ValueError, "num_heads is 0"),
     (V4.but(q_format=STATIC), ValueError, "num_heads is 0"),
+    (PLAIN.but(table_dtype=torch.complex64, **OWN_TABLE), ValueError, "frequencies must be None"),
     (PLAIN.but(head_dim=192), TypeError, "head_dim"),
 ]
 

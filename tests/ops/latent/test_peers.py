@@ -28,6 +28,19 @@ def test_our_call_gives_what_the_peers_does(workload, name):
     assert workload.agrees(*outputs, buffers)
 
 
+@pytest.mark.parametrize("label", ["Q concatenated, BF16, 16 heads", "v4 row", "v4 row, Q concatenated, 16 heads"])
+def test_the_complex_order_gives_vllms_bits(label, monkeypatch):
+    pytest.importorskip("vllm")
+    (workload,) = (each for each in WORKLOADS if each.label == label)
+    op = rk.LatentRoPEForward(**{**workload.construct().options, "fma_order": "complex"}).prepare()
+    monkeypatch.setattr(type(workload), "op", lambda *_: op)
+    outputs = []
+    for provider in (workload.ours, workload.vllm):
+        torch.manual_seed(0)
+        outputs.append(provider(workload.buffers(4096, "cuda"))())
+    assert all(torch.equal(ours, theirs) for ours, theirs in zip(*outputs, strict=True))
+
+
 @pytest.mark.parametrize(("cache_format", "latent_dim"), [("v3.2", 512), ("v4", 448)])
 def test_packed_pages_are_vllms(cache_format, latent_dim):
     """vLLM gets our rounded row, and for "v4", where it must rotate, the angle 0."""
