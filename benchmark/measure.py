@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -102,17 +102,20 @@ def _measure(workload: Workload, tokens: int, blocks: int) -> dict[str, Any]:
     first = {name: bound[0] for name, bound in calls.items()}
     calls |= _limits(size, launches)
     captures = 3 if tokens <= MAX_DECODE_TOKENS else 1
-    timers = {
-        "warm": {
+    # One kind of graph at a time, since each holds its providers' temporaries.
+    timers: dict[str, Callable[[], Mapping[str, Timer]]] = {
+        "warm": lambda: {
             name: timing.gpu_timer([bound[0]] * len(bound), cold=False, captures=captures)
             for name, bound in calls.items()
         },
-        "cold": {name: timing.gpu_timer(bound, cold=True) for name, bound in calls.items()},
-        "replay": {name: timing.replay_timer(call) for name, call in first.items()},
+        "cold": lambda: {name: timing.gpu_timer(bound, cold=True) for name, bound in calls.items()},
+        "replay": lambda: {name: timing.replay_timer(call) for name, call in first.items()},
     }
     case = {"suite": workload.suite, "label": workload.label, "tokens": tokens, "bytes": size, "left_out": left_out}
     for kind, group in timers.items():
-        samples = timing.paired(group, blocks if kind in ("warm", "cold") else min(blocks, 5))
+        samples = timing.paired(group(), blocks if kind in ("warm", "cold") else min(blocks, 5))
+        if size > BYTES_PER_GRAPH:
+            torch.cuda.empty_cache()
         case[kind] = figures = {name: timing.summarize(times) for name, times in samples.items()}
         if COPY in figures:
             figures[COPY] = min(figures[COPY], figures.pop("negation"))
