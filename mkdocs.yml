@@ -12,6 +12,7 @@ nav:
   - configs.md
   - quantization.md
   - latent.md
+  - projections.md
   - activations.md
   - migration.md
   - examples.md

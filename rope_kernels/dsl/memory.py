@@ -25,6 +25,22 @@ def load(address: Index, target: Fragment, access: int, condition: Condition = T
     when(condition, lambda: cute.autovec_copy(*_as_words(address, target, access)))
 
 
+def load_once(address: Index, target: Fragment, access: int, condition: Condition = True) -> None:
+    """Likewise for 16 bytes of a long stream. They stay out of L1, and bring their neighbours to L2."""
+    if access < 16:
+        load(address, target, access, condition)
+        return
+
+    def stream() -> None:
+        words = cute.recast_tensor(target, Int32)
+        instruction = "ld.global.L1::no_allocate.L2::256B.v4.b32 { {$w0}, {$w1}, {$w2}, {$w3} }, [{$r0}];"
+        loaded = cute.arch.inline_ptx(instruction, write_only_types=[Int32] * 4, read_only_args=[address])
+        for place, word in enumerate(loaded):
+            words[place] = word
+
+    when(condition, stream)
+
+
 def store(address: Index, source: Fragment, access: int, condition: Condition = True) -> None:
     when(condition, lambda: cute.autovec_copy(*reversed(_as_words(address, source, access))))
 
@@ -38,6 +54,12 @@ def store_one(address: Index, value: Any, condition: Condition, access: int = 4)
 def prefetch(address: Index, condition: Condition) -> None:
     """Start a line on its way to L2. Every write goes through L2, so this is safe before the PDL wait."""
     when(condition, lambda: cute.arch.inline_ptx("prefetch.global.L2 [{$r0}];", read_only_args=[address]))
+
+
+def prefetch_run(address: Index, size: int, condition: Condition) -> None:
+    """Likewise for `size` bytes. They and their address are multiples of 16."""
+    instruction = f"cp.async.bulk.prefetch.L2.global [{{$r0}}], {size};"
+    when(condition, lambda: cute.arch.inline_ptx(instruction, read_only_args=[address]))
 
 
 def _as_words(address: Index, registers: Fragment, access: int) -> tuple[Any, Fragment]:

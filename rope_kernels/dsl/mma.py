@@ -11,8 +11,8 @@ from rope_kernels.spec import DType
 def multiply_add(dtype: DType, sums: Fragment, upper: Fragment, lower: Fragment, columns: Fragment) -> None:
     """Add the products of 16 rows and 8 columns, each of 32 values, to `sums`.
 
-    Lane 4g + t has the t-th eight values of rows g and g + 8 and of column g. That is not the instruction's order of the
-    values, but a sum does not care so long as both sides agree. Its sums are of those rows with columns 2t and 2t + 1.
+    Lane 4g + t has the t-th eight values of rows g and g + 8 and of column g. That is not the instruction's own
+    order, but a sum only needs both sides to agree. Its sums are of those rows with columns 2t and 2t + 1.
     """
     a, b, c = (cute.recast_tensor(each, Int32) for each in (upper, lower, columns))
     for word in (0, 2):

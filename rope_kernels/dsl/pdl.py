@@ -25,12 +25,13 @@ class Handshake:
                 self.release()
 
     def release(self) -> None:
-        """Let the next kernel start its own set-up. Only the first call counts for that, but each is also a fence.
-
-        The assembler sinks a load to its first use, which serializes trips to memory. It moves none past this
-        instruction, nor past the event-counter tick that takes its place without PDL.
-        """
+        """Let the next kernel start its own set-up. Only the first call counts for that, but each is also a fence."""
         if self.enabled:
             cute.arch.griddepcontrol_launch_dependents()
         else:
-            cute.arch.inline_ptx("pmevent 0;")
+            fence()
+
+
+def fence() -> None:
+    """The assembler sinks a load to its first use, which serializes trips to memory. It moves none past this tick."""
+    cute.arch.inline_ptx("pmevent 0;")

@@ -30,7 +30,8 @@ def attributes(pdl: bool, cluster: int, parameter_bytes: int) -> bytes:
 def _attribute_list(pdl: bool, cluster: int) -> ctypes.Array[ctypes.Array[c_int]]:
     """Kept for good, since launches point to it."""
     wanted = [(PROGRAMMATIC_STREAM_SERIALIZATION, 0, 1)] * pdl + [(CLUSTER_DIMENSION, 0, cluster, 1, 1)] * (cluster > 1)
-    return (c_int * 18 * len(wanted))(*wanted)
+    attribute = c_int * 18
+    return (attribute * len(wanted))(*(attribute(*words) for words in wanted))
 
 
 class Staging(threading.local):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import rope_kernels as rk
+from tests.ops.projection.geometries import BRANCHES, SMALL
 from tests.support.calls import IN_PLACE, OUT_OF_PLACE, OWN_TABLE
 from tests.support.geometries import COLUMNS, FORMATS, MXFP8, activation, fused, latent, rope, tail, vision
 from tests.support.memory import assert_same_bits
@@ -75,6 +76,14 @@ def test_the_forms_that_only_functions_reach():
     ]:
         for actual, expected in zip(function(*(x.cuda() for x in inputs)), function(*inputs), strict=True):
             assert_same_bits(actual.cpu(), expected)
+
+
+@pytest.mark.gpu
+@over("geometry", SMALL | {name: BRANCHES[name] for name in ("gated-7", "narrow-normed-v", "80/20")})
+def test_every_variant_of_a_projection(geometry):
+    for tokens in (3, 11, 29):
+        call = geometry.call(tokens, "cpu")
+        call.check(lambda call=call: run_on_gpu(geometry, call))
 
 
 def run_on_gpu(geometry, call):

@@ -41,7 +41,7 @@ def test_public_names():
     assert exported == set(rk.__all__)
     for op in (getattr(rk, name) for name in exported - {"Forward"} if name.endswith("Forward")):
         members = {name for name in dir(op) if not name.startswith("_")}
-        assert members - {"from_config"} == {
+        assert members - {"from_config", "max_tokens"} == {
             "backend",
             "table",
             "options",

@@ -24,7 +24,7 @@ class CacheRow:
         self.addresses: list[Index] = []
         if spec.cache_dtype:
             self.cache = pick(tensor, [arguments.k_cache, arguments.k_cache, arguments.v_cache])
-            self.addresses = [*arguments.slots, *self.cache]
+            self.addresses = [*arguments.slots, *self.cache[:4], *arguments.k_cache[4:]]
 
     def read_slot(self, token: Index) -> None:
         if self.spec.cache_dtype:

@@ -8,7 +8,6 @@ from rope_kernels.dsl.cluster import ClusterSum
 from rope_kernels.dsl.fragments import Fragment, fragment, round_into
 from rope_kernels.dsl.kernel import Kernel, Thread
 from rope_kernels.dsl.memory import offset, store
-from rope_kernels.dsl.pdl import Handshake
 from rope_kernels.dsl.select import Condition, where
 from rope_kernels.ops.activation.kernel import ActivationKernel, Vector
 from rope_kernels.ops.fused.kernel import FusedKernel
@@ -19,13 +18,12 @@ from rope_kernels.tiling import WARP
 
 
 class ProjectionKernel(Kernel):
+    tiling: Any
+
     def __init__(self, spec: Any, tiling: Any, *others: Any) -> None:
         super().__init__(spec, tiling, *others)
         kind = FusedEpilogue if isinstance(spec.then, FusedSpec) else ActivationEpilogue
         self.epilogue: Any = kind(spec.then, Tiling(tiling.vector), *others)
-        self.epilogue.handshake = Handshake(
-            self.handshake.enabled, tiling.late_release, releases=not tiling.late_release
-        )
 
     @property
     def name(self) -> str:
@@ -71,11 +69,11 @@ class Products:
         self.addresses: list[Index] = []
 
     def request(self) -> None:
-        self.product.load_bias(self.lane)
+        self.biases = self.product.load_bias(self.lane)
 
     def receive(self, targets: list[Fragment]) -> None:
         """Rounded, as a GEMM would have stored them."""
-        values = self.product.take(self.token, self.lane)
+        values = self.product.take(self.token, self.lane, self.biases)
         size = len(values) // len(targets)
         for place, target in enumerate(targets):
             round_into(target, values[place * size :][:size])

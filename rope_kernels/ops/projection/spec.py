@@ -7,15 +7,22 @@ from typing import Any
 from rope_kernels.ops.activation.spec import ActivationSpec
 from rope_kernels.ops.fused.spec import FusedSpec
 from rope_kernels.spec import Index, Spec, Tiling
-from rope_kernels.tiling import WARP, ceil_div
+from rope_kernels.tiling import MAX_THREADS, WARP, ceil_div
 
 MAX_TOKENS = 32
-# One MMA takes this many weight rows and tokens. A warp loads the columns of two at once.
+# One MMA takes this many weight rows and tokens. In a step, a warp loads the columns of two.
 MMA_ROWS, MMA_TOKENS, STEP_COLUMNS = 16, 8, 32
-# A warp takes this many neighbouring steps of a row, before the next split's.
-RUN_STEPS = 2
-MULTIPLYING_WARPS = 8
-MAX_CLUSTER = 8
+# The splits take turns along a row, a cache line each.
+RUN_COLUMNS = 64
+MULTIPLYING_WARPS, MAX_CLUSTER = 8, 8
+# The products that a thread of the epilogue takes, where the geometry allows.
+EPILOGUE_VALUES = 8
+# For each limit on the tokens, the rows of a block and the depth to try, best first. Measured on an H100.
+SHAPES = {8: [(16, 4), (32, 2)], 16: [(16, 4), (16, 2), (32, 2)], MAX_TOKENS: [(16, 2)]}
+# A cluster lies within one part of a GPU, so clusters fill only about this many of an H100's 132 SMs.
+CLUSTERED_SMS = 120
+# In each of an SM's four schedulers.
+REGISTERS_PER_LANE = 512
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,18 +31,11 @@ class ProjectionTiling(Tiling):
 
     Attributes:
         lanes: A block's threads of the epilogue, for each token.
-        splits: The warps that share a row's columns. It fixes the order of the sum, so a spec's tilings agree on it.
         depth: The steps whose loads are on their way together.
     """
 
     lanes: int
-    splits: int
     depth: int
-    ahead: int = 0
-    held: int = 8
-    l1: bool = False
-    resident_blocks: int = 0
-    policy: str = ".L1::no_allocate.L2::256B"
 
 
 @dataclass(frozen=True)
@@ -46,29 +46,30 @@ class ProjectionSpec(Spec):
     then: FusedSpec | ActivationSpec
     has_bias: bool
 
+    @property
+    def outputs(self) -> "Outputs":
+        then = self.then
+        is_paired = not then.rotation.interleaved if isinstance(then, FusedSpec) else then.gating != "plain"
+        return Outputs(then, gcd(then.widest_vector, EPILOGUE_VALUES // (1 + is_paired)))
+
+    @property
+    def splits(self) -> int:
+        """The warps that share a row's columns. It fixes the order of the sum, so no tiling may change it."""
+        outputs = self.outputs
+        row_groups = ceil_div(outputs.fewest_lanes * outputs.values, 2 * MMA_ROWS)
+        return min(MULTIPLYING_WARPS // row_groups, ceil_div(self.in_features, RUN_COLUMNS))
+
     def tiles(self, tiling: Any) -> "ProjectionTiles":
         return ProjectionTiles(self, tiling)
 
     def tilings(self) -> tuple[Tiling, ...]:
-        return tuple(self.tiling(tokens, rows, depth) for tokens, rows, depth in ((8, 16, 4), (16, 16, 2), (32, 32, 2)))
-
-    def tiling(
-        self, tokens: int, rows: int, depth: int, splits: int = 4, cell: int = 8, repeat: int = 2, **more: Any
-    ) -> Tiling:
-        """With at least that many weight rows a block, or as many as let a cluster hold a normalized head."""
-        then = self.then
-        is_paired = not then.rotation.interleaved if isinstance(then, FusedSpec) else then.gating != "plain"
-        outputs = Outputs(then, gcd(then.widest_vector, cell // (1 + is_paired)))
-        lanes = max(1 << (ceil_div(rows, outputs.values) - 1).bit_length(), outputs.summed_lanes // MAX_CLUSTER)
-        lanes = min(lanes, 8)
-        repeat = min(repeat, ceil_div(lanes * outputs.values, MMA_ROWS))
-        cluster = ceil_div(outputs.summed_lanes, lanes)
-        if outputs.values > 16:
-            splits = 2
-        tiling = ProjectionTiling(
-            outputs.vector, repeat, tokens=tokens, cluster=cluster, lanes=lanes, splits=splits, depth=depth, **more
-        )
-        return replace(tiling, threads=self.tiles(tiling).threads)
+        """A few clusters that had to wait for a second wave would take as long again as all the others."""
+        chosen = []
+        for tokens, shapes in SHAPES.items():
+            *better, last = (self._tiling(tokens, *shape) for shape in shapes)
+            fitting = (each for each in better if each.cluster == 1 or self.tiles(each).sms <= CLUSTERED_SMS)
+            chosen.append(next(fitting, last))
+        return tuple(chosen)
 
     def unused(self) -> set[str]:
         return self.then.unused() | (set() if self.has_bias else {"bias"})
@@ -81,6 +82,15 @@ class ProjectionSpec(Spec):
 
         return ProjectionKernel
 
+    def _tiling(self, tokens: int, rows: int, depth: int) -> Tiling:
+        outputs = self.outputs
+        lanes = min(1 << (ceil_div(rows, outputs.values) - 1).bit_length(), MAX_THREADS // 2 // MAX_TOKENS)
+        lanes = max(lanes, outputs.fewest_lanes)
+        repeat, cluster = min(2, ceil_div(lanes * outputs.values, MMA_ROWS)), ceil_div(outputs.summed_lanes, lanes)
+        depth = depth if repeat == 1 else 2
+        tiling = ProjectionTiling(outputs.vector, repeat, tokens=tokens, cluster=cluster, lanes=lanes, depth=depth)
+        return replace(tiling, threads=self.tiles(tiling).threads)
+
 
 class Outputs:
     """The threads that the stand-alone op has for a token, and which row of the weight gives each of their inputs.
@@ -88,6 +98,7 @@ class Outputs:
     Attributes:
         values: The inputs of each.
         summed_lanes: How many neighbouring ones add up a head's squares.
+        fewest_lanes: The fewest that a block can have, if a cluster is to hold them all.
     """
 
     def __init__(self, then: FusedSpec | ActivationSpec, vector: int) -> None:
@@ -96,6 +107,7 @@ class Outputs:
         self.lanes, self.values = self.tiles.threads_per_token, self.tiles.bytes_read // then.dtype.itemsize
         is_normed = isinstance(then, FusedSpec) and (then.norm.of_qk or then.norm.of_v)
         self.summed_lanes = self.tiles.lanes if is_normed else 1
+        self.fewest_lanes = ceil_div(self.summed_lanes, MAX_CLUSTER)
 
     def weight_row(self, lane: Index, value: Index) -> tuple[Index, Index]:
         """With whether a lane that exists has that value."""
@@ -121,28 +133,28 @@ class Outputs:
 class ProjectionTiles:
     """A block has the weight rows of `lanes` neighbouring threads of the epilogue, over all the columns and tokens.
 
-    Its first warps multiply, in `row_groups` by `splits`. The others run the epilogue.
+    Its first warps multiply, in groups of rows by splits. The others run the epilogue.
+
+    Attributes:
+        resident_blocks: How many fit in an SM's registers, by an estimate that the compiler is then held to.
+        sms: How many the launch fills.
     """
 
     bytes_read = bytes_written = 0  # the schedule has no choice to make
 
     def __init__(self, spec: ProjectionSpec, tiling: ProjectionTiling) -> None:
         assert tiling.tokens is not None
-        self.outputs = Outputs(spec.then, tiling.vector)
+        self.outputs = spec.outputs
         self.used_rows, group = tiling.lanes * self.outputs.values, tiling.repeat * MMA_ROWS
-        self.row_groups = ceil_div(self.used_rows, group)
-        self.rows = self.row_groups * group
-        self.multiplying_threads = self.row_groups * tiling.splits * WARP
+        self.rows = ceil_div(self.used_rows, group) * group
+        self.multiplying_threads = self.rows // group * spec.splits * WARP
         self.threads = self.multiplying_threads + ceil_div(tiling.lanes * tiling.tokens, WARP) * WARP
-        halves, eighths = 2 * tiling.repeat, tiling.tokens // MMA_TOKENS
-        registers = max(
-            64,
-            (4 * tiling.depth + 2) * halves
-            + (4 * min(tiling.depth, tiling.held) + 2) * eighths
-            + 2 * halves * eighths
-            + 14,
-        )
-        self.resident_blocks = tiling.resident_blocks or max(
-            1, 4 * (2**9 // (ceil_div(registers, 8) * 8)) // (self.threads // WARP)
-        )
-        self.threads_per_token = ceil_div(self.outputs.lanes, tiling.lanes) * self.threads
+
+        # A thread has an address and `depth` vectors of each of its rows and tokens, and then its sums.
+        rows, tokens = 2 * tiling.repeat, tiling.tokens // MMA_TOKENS
+        multiplying = (2 + 4 * tiling.depth) * (rows + tokens) + 2 * rows * tokens + 2 * rows + 10
+        registers = max(72, multiplying, 40 + 4 * self.outputs.values)
+        warps = 4 * (REGISTERS_PER_LANE // (ceil_div(registers, 8) * 8))
+        self.resident_blocks = max(1, warps * WARP // self.threads)
+        blocks = ceil_div(self.outputs.lanes, tiling.lanes)
+        self.sms, self.threads_per_token = blocks / self.resident_blocks, blocks * self.threads

@@ -1,0 +1,149 @@
+"""A projection keeps the promises of every op, on the few tokens that it takes."""
+
+import pickle
+import re
+
+import pytest
+import torch
+
+import rope_kernels as rk
+from tests.ops.projection.geometries import BRANCHES, MODELS, SMALL
+from tests.ops.test_compile import stack_bytes
+from tests.ops.test_errors import assert_refused, warm_call
+from tests.ops.test_gpu_contract import PROMISES
+from tests.support import contract
+from tests.support.compiled import assert_as_eager, assert_no_copy, both_sizes
+from tests.support.geometries import COLUMNS, activation, fused, rope
+from tests.support.memory import assert_same_bits
+from tests.support.parameters import over
+from tests.support.projection_calls import projection
+
+PLAIN, GATED, PROLOGUE = SMALL.values()
+
+BAD_OPTIONS = [
+    (PLAIN.but(in_features=1028), ValueError, "in_features must be a multiple of 8, got 1028"),
+    (PLAIN.but(out_features=None), TypeError, "out_features must be an integer, got None"),
+    (PLAIN.but(out_features=0), ValueError, "out_features must be at least 1"),
+    (PLAIN.but(dtype=torch.float32), ValueError, "dtype must be one of torch.bfloat16, torch.float16"),
+    (PLAIN.but(bias=torch.zeros(37)), TypeError, "bias must be True or False"),
+    (GATED.but(out_features=96), ValueError, "out_features must be 192, which then reads, got 96"),
+    (GATED.but(dtype=torch.float16), ValueError, "dtype must be torch.bfloat16, as that of then is"),
+    (projection(8, activation("gelu_new", 8, dtype=torch.float32)), ValueError, "got torch.float32"),
+    (projection(8, activation("gelu_new", 128, quantize=COLUMNS)), ValueError, "neither quantize nor be masked"),
+    (projection(8, activation("gelu_new", 128, masked=True)), ValueError, "neither quantize nor be masked"),
+    (projection(8, fused(4, 2, 64)), ValueError, "then must have a cache_dtype"),
+    (projection(8, rope(4, 2, 64)), TypeError, "then must be a FusedRoPEForward, an ActivationForward or None"),
+]
+
+BAD_ARGUMENTS = {
+    "transposed": (GATED, lambda a: {"weight": a["weight"].T}, ValueError, "[192, 264], got [264, 192]. That is [out"),
+    "column-major": (GATED, lambda a: {"weight": a["weight"].T.contiguous().T}, ValueError, "stride 1 on its last"),
+    "square and transposed": (projection(64, 64), lambda a: {"weight": a["weight"].T}, ValueError, "stride 1"),
+    "a batch axis": (GATED, lambda a: {"x": a["x"][None]}, ValueError, "x must have shape [tokens, 264]"),
+    "in place": (projection(64, 64), lambda a: {"out": a["x"]}, ValueError, "out overlaps x"),
+    "onto the weight": (projection(64, 64), lambda a: {"out": a["weight"][:8]}, ValueError, "out overlaps weight"),
+    "q on k": (PROLOGUE, lambda a: {"k_out": a["q_out"][:, :2]}, ValueError, "k_out overlaps q_out"),
+    "no bias": (PLAIN, lambda a: {"bias": None}, TypeError, "bias must be a torch.Tensor, got None"),
+    "a spare bias": (GATED, lambda a: {"bias": a["x"][0, :192]}, ValueError, "when the option bias is False"),
+    "no output": (GATED, lambda a: {"out": None}, TypeError, "out must be a torch.Tensor"),
+    "an input of then": (PROLOGUE, lambda a: {"q": a["q_out"]}, TypeError, "for then, got q"),
+    "a misspelling": (GATED, lambda a: {"output": a["out"]}, TypeError, "got output"),
+    "fewer positions": (PROLOGUE, lambda a: {"positions": a["positions"][:7]}, ValueError, "positions must have"),
+}
+
+
+@pytest.mark.parametrize(("geometry", "error", "message"), BAD_OPTIONS, ids=[case[2] for case in BAD_OPTIONS])
+def test_bad_option(geometry, error, message):
+    with pytest.raises(error, match=re.escape(message)):
+        geometry.construct()
+
+
+@over("case", BAD_ARGUMENTS)
+def test_bad_argument(case, device):
+    geometry, spoil, error, message = case
+    call = warm_call(geometry, device)
+    assert_refused(call, spoil(call.arguments), error, message)
+
+
+@over("geometry", SMALL)
+def test_more_than_max_tokens_are_not_served(geometry, device):
+    op = geometry.construct().prepare(device)
+    for tokens in (2, 3, op.max_tokens):  # so that a plan for any count exists
+        geometry.call(tokens, device, op=op).check()
+    assert_refused(geometry.call(33, device, op=op), {}, rk.NotServedError, "x must have at most 32 tokens, got 33")
+
+
+@over("geometry", SMALL)
+def test_its_options_and_its_pickle_make_the_same_op(geometry):
+    op = geometry.construct().prepare("cpu")
+    for copy in (rk.ProjectionForward(**op.options), pickle.loads(pickle.dumps(op))):
+        assert repr(copy) == repr(op)
+        geometry.call(3, "cpu", op=copy.prepare("cpu")).check()
+
+
+def test_the_table_is_shared_with_then_and_can_be_refilled(device):
+    op = PROLOGUE.construct().prepare(device)
+    assert op.table is op.options["then"].prepare(device).table
+    expected = op.table.clone()
+    with torch.inference_mode():
+        op.table.zero_()
+    op.refill_table()
+    assert_same_bits(op.table, expected)
+
+
+@over("geometry", MODELS)
+def test_a_launch_has_the_same_blocks_for_any_tokens_of_a_tiling(geometry, launches):
+    op = geometry.construct().prepare("cpu")
+    for tokens, limit in [(1, 8), (8, 8), (9, 16), (17, 32), (32, 32)]:
+        geometry.call(tokens, "cpu", op=op).execute()
+        launch = launches.pop()
+        tiling, spec = launch.variant.tiling, launch.variant.spec
+        assert (launch.tokens, tiling.tokens, launch.blocks % tiling.cluster) == (tokens, limit, 0)
+        assert launch.blocks * spec.tiles(tiling).used_rows == op.options["out_features"]
+
+
+@pytest.mark.usefixtures("fresh_dynamo")
+@pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")
+@both_sizes
+@over("geometry", SMALL)
+def test_it_traces_as_one_launch(geometry, dynamic, functionalization, device):
+    op = geometry.construct().prepare(device)
+
+    def make(tokens):
+        call = geometry.call(tokens, device, op=op)
+        return [call.arguments], call.outputs
+
+    code = assert_as_eager(lambda arguments: op.execute(**arguments), make, dynamic)
+    assert_no_copy(code)
+
+
+@over("geometry", MODELS | {name: BRANCHES[name] for name in ("plain-unaligned", "odd", "mrope", "1024")})
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+def test_it_compiles(geometry, arch):
+    for artifact in geometry.construct().compile(arch):
+        assert "mma.sync" in artifact.ptx
+        assert ".nc" not in artifact.ptx
+        assert arch != "sm_90a" or stack_bytes(artifact.cubin) == 0
+
+
+def test_only_a_norm_needs_sm_90():
+    assert GATED.construct().compile("sm_80")
+    with pytest.raises(rk.NotServedError, match="a projection with a norm needs sm_90 or later, got sm_89"):
+        PROLOGUE.construct().compile("sm_89")
+
+
+@pytest.mark.gpu
+@over("geometry", SMALL)
+@pytest.mark.parametrize("promise", [*PROMISES, contract.waits_for_its_producer])
+def test_promise(geometry, promise):
+    """The producer writes the weight late too."""
+    promise(geometry.call(16, "cuda"))
+
+
+@pytest.mark.gpu
+@pytest.mark.alone
+def test_weight_rows_past_four_gigabytes():
+    call = projection(64, 3).call(2, "cuda")
+    arena = torch.empty(2**31 + 64, dtype=torch.bfloat16, device="cuda")
+    weight = arena.as_strided((3, 64), (2**30, 1)).copy_(call.arguments["weight"])
+    call.check(lambda: call.execute(weight=weight))
