@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmark import results, runner
+from benchmark import measure, results, runner
 from benchmark.suites import SUITES
 from benchmark.workload import COPY, OURS, Workload
 
@@ -66,7 +66,7 @@ def main(arguments: list[str] | None = None) -> None:
     if not torch.cuda.is_available():
         command.error("the benchmark needs a CUDA device")
     start = time.monotonic()
-    cases, failures = runner.run(workloads, blocks=5 if options.quick else 9, jobs=options.jobs)
+    cases, failures = runner.run(workloads, measure, blocks=5 if options.quick else 9, jobs=options.jobs)
     if options.output and cases:
         results.save(options.output, results.describe_run(options.commit, start), cases)
     print_table([results.Case(**case) for case in cases])

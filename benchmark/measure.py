@@ -2,7 +2,8 @@
 
 import gc
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -82,10 +83,17 @@ def valid_providers(
 
 
 def measure(workload: Workload, tokens: int, blocks: int) -> dict[str, Any]:
+    with timing_stream():
+        return _measure(workload, tokens, blocks)
+
+
+@contextmanager
+def timing_stream() -> Iterator[None]:
     gc.disable()  # a collection would land in a host time, or free a graph during a capture
+    torch.cuda.synchronize()
     try:
         with torch.cuda.stream(_stream()):
-            return _measure(workload, tokens, blocks)
+            yield
     finally:
         gc.enable()
         torch.cuda.empty_cache()
