@@ -18,8 +18,8 @@ from typing import Any
 import torch
 
 from benchmark import results, timing
+from benchmark.groups import LLAMA, QWEN
 from benchmark.suites import SUITES
-from benchmark.targets import LLAMA, QWEN
 from benchmark.timing import Timer, Work
 from benchmark.workload import OURS, Buffers, Provider, Workload
 

@@ -23,7 +23,7 @@ STYLES: dict[str, dict[str, Any]] = {
     COPY: {"color": "black", "linestyle": "--", "linewidth": 1},
     EMPTY: {"color": "grey", "linestyle": ":"},
 }
-PEER_COLORS = ("tab:blue", "tab:green", "tab:orange", "tab:purple", "tab:cyan")
+PEER_COLORS = ("tab:blue", "tab:green", "tab:orange", "tab:purple", "tab:cyan", "tab:brown", "tab:olive", "tab:pink")
 
 
 def draw(cases: Sequence[Case], path: Path) -> None:

@@ -1,18 +1,20 @@
-"""Write docs/performance.md, its plots and the README's headline from benchmark/results/."""
+"""Write docs/performance.md, its plots and the README's tables from benchmark/results/."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 from string import Template
 from typing import Any
 
-from benchmark import plots, results, targets
+from benchmark import groups, plots, results
+from benchmark.layer import report as layer_report
+from benchmark.markdown import microseconds, ratio, table
 from benchmark.results import Case, mean_speedup
-from benchmark.workload import COPY, HUGE, OURS, WITHOUT_PDL
+from benchmark.workload import COMPILED, COPY, HUGE, OURS, WITHOUT_PDL
 
 ROOT = Path(__file__).parents[1]
-HEADLINE = re.compile(r"(?<=<!-- headline -->\n).*(?=\n<!-- /headline -->)", re.DOTALL)
+README_TABLE = re.compile(r"(<!-- (\w+) -->\n).*?(?=\n<!-- /\2 -->)", re.DOTALL)
 TITLES = {
     "rope": "RoPE",
     "vision": "Vision RoPE",
@@ -24,41 +26,28 @@ TITLES = {
 }
 
 
-def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines) if len(lines) > 2 else "None."
-
-
-def microseconds(time: float) -> str:
-    return f"{time:.2f}" if time < 10 else f"{time:.1f}" if time < 100 else f"{time:.0f}"
-
-
-def ratio(value: float) -> str:
-    return f"**{value:.2f}×**" if round(value, 2) < 1 else f"{value:.2f}×"
-
-
-def headline(cases: Sequence[Case]) -> str:
+def kernels(cases: Sequence[Case]) -> str:
+    """A few ops by themselves, for the README."""
     rows = []
     for title, label, sizes in [
-        ("RoPE, Llama-3.1-8B", targets.LLAMA, (1, 16384)),
-        ("Norm + RoPE + cache, Qwen3-8B", targets.QWEN, (1, 16384)),
+        ("RoPE, Llama-3.1-8B", groups.LLAMA, (1, 16384)),
+        ("Norm + RoPE + cache, Qwen3-8B", groups.QWEN, (1, 16384)),
+        ("MLA prologue, DeepSeek-V3.2 at TP8", "Q in place, norm, v3.2, 16 heads", (1, 16384)),
         ("Vision RoPE, Kimi K3", "MoonViT 12x128, in place, positions", (256, 16384)),
-        ("Tail RoPE, DeepSeek-V4.1", "query TP1 64x512, compressed", (1, 16384)),
         ("`silu_and_mul`, width 28672", "silu_and_mul 28672", (1, 16384)),
-        ("`situ_and_mul`, width 3072", "situ_and_mul 3072", (1, 16384)),
         ("`silu_and_mul` to FP8, width 18432", "SiLU to FP8/128, columns, 18432", (1, 16384)),
-        ("The same for 32 masked experts, width 2048", "masked SiLU to FP8/128, 32x512x2048", (1, 16384)),
     ]:
-        for case in (case for case in targets.named(cases, label) if case.tokens in sizes):
-            vllm = ratio(case.speedup(over="vLLM")) if "vLLM" in case.warm else ""
+        for case in (case for case in groups.named(cases, label) if case.tokens in sizes):
             fastest = f"{ratio(case.speedup())} ({case.fastest_peer()})"
-            rows.append([title, case.tokens, microseconds(case.times()[OURS]), vllm, fastest])
-    return table(["Op", "Tokens", "µs", "Against vLLM", "Against the fastest peer"], rows)
+            rows.append(
+                [title, case.tokens, microseconds(case.times()[OURS]), ratio(case.speedup(over=COMPILED)), fastest]
+            )
+    return table(["Op", "Tokens", "µs", "Against torch.compile", "Against the fastest peer"], rows)
 
 
 def summary(cases: Sequence[Case]) -> str:
     rows = []
-    for name, (belongs, _) in targets.GROUPS.items():
+    for name, belongs in groups.GROUPS.items():
         if not (group := list(filter(belongs, cases))):
             continue
         spans = [
@@ -72,7 +61,7 @@ def losses(cases: Sequence[Case]) -> str:
     rows = []
     for measure in ("warm", "cold"):
         for case in cases:
-            if case.speedup(measure) < targets.NOISE:
+            if case.speedup(measure) < groups.NOISE:
                 times, peer = case.times(measure), case.fastest_peer(measure)
                 figures = [
                     microseconds(times[OURS]),
@@ -86,18 +75,16 @@ def losses(cases: Sequence[Case]) -> str:
 def below_copy(cases: Sequence[Case]) -> str:
     rows = [
         [case.suite, case.label, case.tokens, f"{case.speedup(over=COPY):.1%}", ratio(case.speedup())]
-        for case in targets.below_copy(cases)
+        for case in groups.below_copy(cases)
     ]
     return table(["Suite", "Case", "Tokens", "Of a copy", "Against the fastest peer"], rows)
 
 
-def quantized_against_copy(cases: Sequence[Case]) -> str:
+def fp4_against_copy(cases: Sequence[Case]) -> str:
     rows = []
-    for label, group in groupby((case for case in cases if case.suite == "quantized"), lambda case: case.label):
+    for label, group in groupby(filter(groups.labelled("SiLU to FP4"), cases), lambda case: case.label):
         rows.append([label, *(f"{case.speedup(over=COPY):.0%}" for case in group if case.tokens >= 1024)])
-    return (
-        table(["Tokens", 1024, 4096, 16384], rows) if rows else "**This suite has no results, so no speed is claimed.**"
-    )
+    return table(["Tokens", 1024, 4096, 16384], rows)
 
 
 def timed_suites(cases: Sequence[Case]) -> dict[str, str]:
@@ -108,7 +95,7 @@ def between_gemms(cases: Sequence[Case]) -> str:
     rows = []
     for case in cases:
         if case.gemms:
-            times, peer, excess = case.times("gemms"), case.fastest_peer("gemms"), targets.gemm_excess(case)
+            times, peer, excess = case.times("gemms"), case.fastest_peer("gemms"), groups.gemm_excess(case)
             ours = f"{microseconds(times[OURS])} ± {case.gemms[OURS][1] / 2:.2f}"
             others = [microseconds(times[WITHOUT_PDL]), f"{microseconds(times[peer])} ({peer})"]
             rows.append(
@@ -139,8 +126,7 @@ def replays(cases: Sequence[Case]) -> str:
 
 
 def host_calls(host: dict[str, Any]) -> str:
-    titles = {(suite, ours): title for title, suite, ours, _ in targets.HOST_CALLS}
-    rows = []
+    titles, rows = groups.HOST_CALLS, []
     for suite, calls in host["calls"].items():
         for name in sorted(calls, key=lambda name: (suite, name) not in titles):
             rows.append(
@@ -180,7 +166,7 @@ def provenance(runs: dict[str, dict[str, Any]]) -> str:
 def scaling(cases: Sequence[Case]) -> str:
     rows = []
     for huge in (case for case in cases if case.tokens == HUGE):
-        (usual,) = targets.named(cases, huge.label, 16384, 16384)
+        (usual,) = groups.named(cases, huge.label, 16384, 16384)
         rows.append(
             [huge.suite, huge.label, *(f"{1e3 * case.times()[OURS] / case.tokens:.2f}" for case in (usual, huge))]
         )
@@ -201,18 +187,18 @@ def every_case(cases: Sequence[Case]) -> str:
     return "\n\n".join(sections)
 
 
-def page(runs: dict[str, dict[str, Any]], cases: Sequence[Case], host: dict[str, Any], decode: dict[str, Any]) -> str:
-    judged = [*targets.verdicts(cases), *targets.host_verdicts(host)]
-    verdicts = [[each.target, each.measured, {True: "met", False: "**missed**", None: ""}[each.met]] for each in judged]
+def page(runs: dict[str, dict[str, Any]], cases: Sequence[Case]) -> str:
+    layer, host, decode = (results.read(results.CURRENT, name) for name in ("layer", "host", "decode"))
     left_out = {(case.suite, case.label, *reason): None for case in cases for reason in case.left_out.items()}
     return Template(Path(__file__).with_name("performance.template.md").read_text(encoding="utf-8")).substitute(
-        runs=provenance(runs | {"host": host["run"]}),
+        runs=provenance({"layer": layer["run"], **runs, "host": host["run"]}),
+        layers=layer_report.layers(layer["cases"]),
+        projections=layer_report.projections(layer["cases"]),
         cases=len(cases),
         summary=summary(cases),
-        targets=table(["Target", "Measured", ""], verdicts),
         losses=losses(cases),
         below_copy=below_copy(cases),
-        quantized=quantized_against_copy(cases),
+        fp4=fp4_against_copy(cases),
         gemms=between_gemms(cases),
         host=host_calls(host),
         many_calls=host["many_calls"]["calls"],
@@ -231,13 +217,14 @@ def page(runs: dict[str, dict[str, Any]], cases: Sequence[Case], host: dict[str,
 
 def documents() -> dict[Path, str]:
     runs, cases = results.load(results.CURRENT)
-    readme = HEADLINE.sub(lambda _: headline(cases), (ROOT / "README.md").read_text(encoding="utf-8"))
-    return {
-        ROOT / "docs" / "performance.md": page(
-            runs, cases, *(results.read(results.CURRENT, name) for name in ("host", "decode"))
-        ),
-        ROOT / "README.md": readme,
+    tables = {
+        "layers": layer_report.headline(results.read(results.CURRENT, "layer")["cases"]),
+        "kernels": kernels(cases),
     }
+    readme = README_TABLE.sub(
+        lambda match: match[1] + tables[match[2]], (ROOT / "README.md").read_text(encoding="utf-8")
+    )
+    return {ROOT / "docs" / "performance.md": page(runs, cases), ROOT / "README.md": readme}
 
 
 def main() -> None:
@@ -251,7 +238,7 @@ def main() -> None:
         path.write_text(text, encoding="utf-8")
     _, cases = results.load(results.CURRENT)
     for suite in timed_suites(cases):
-        plots.draw(targets.named(cases, plots.PLOTTED[suite], high=16384), ROOT / "docs" / "plots" / f"{suite}.png")
+        plots.draw(groups.named(cases, plots.PLOTTED[suite], high=16384), ROOT / "docs" / "plots" / f"{suite}.png")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmark import __main__ as command
-from benchmark import host, measure, plots, report, results, targets, timing
+from benchmark import groups, host, measure, plots, report, results, timing
 from benchmark.suites import SUITES
 from benchmark.workload import COPY, EAGER, EMPTY, OURS
 from tests.support.processes import run_python
@@ -82,30 +82,14 @@ def test_the_host_states_are_what_they_say():
 
 def test_the_results_cover_the_suites():
     runs, cases = results.load(results.CURRENT)
-    assert set(runs) >= set(SUITES) - {"quantized"}
-    expected = [(each.label, tokens) for each in WORKLOADS if each.suite in runs for tokens in each.tokens]
+    assert set(runs) == set(SUITES)
+    expected = [(each.label, tokens) for each in WORKLOADS for tokens in each.tokens]
     assert [(case.label, case.tokens) for case in cases] == expected
 
 
-def test_a_suite_is_judged_only_once_it_is_timed():
-    others = [case for case in results.load(results.CURRENT)[1] if case.suite != "quantized"]
-    times = {OURS: [2.0, 0], "peer": [3.0, 0], COPY: [1.0, 0]}
-    quantized = [
-        results.Case("quantized", each.label, tokens, each.bytes_moved(tokens), {}, times, times, {})
-        for each in SUITES["quantized"]
-        for tokens in each.tokens
-    ]
-    before, after = (
-        {each.target: each[1:] for each in targets.verdicts(cases)} for cases in (others, others + quantized)
-    )
-    for target, verdict in {
-        "SiTU to FP8: geometric mean: 1.4×": ("1.500×", True),
-        "FP4 round trip: geometric mean: 2×": ("1.500×", False),
-        "32 MB or more to move, in FP8, against a copy: 0.95×": ("0.500× at worst", False),
-    }.items():
-        assert (before[target], after[target]) == (("Not timed", None), verdict)
-    assert "no speed is claimed" in report.quantized_against_copy(others)
-    assert report.quantized_against_copy(quantized).count("| 50% | 50% | 50% |") == len(SUITES["quantized"])
+def test_each_group_of_the_summary_has_cases():
+    _, cases = results.load(results.CURRENT)
+    assert [name for name, belongs in groups.GROUPS.items() if not any(map(belongs, cases))] == []
 
 
 def test_the_docs_are_written_from_the_results(tmp_path):

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from benchmark import results
 from benchmark.layer import __main__ as command
 from benchmark.layer import columns, measure
 from benchmark.layer.models import MODELS
@@ -23,6 +24,17 @@ class WrongSlots(columns.Ours):
 )
 def test_only_a_right_layer_agrees_with_the_formulas(model, column, is_right):
     assert measure.agrees(column(model, "cpu"), model.weights("cpu"), 4) == is_right
+
+
+def test_the_results_have_every_column_of_every_case():
+    stored = {
+        (case["label"], case["tokens"]): set(case["layer"]) for case in results.read(results.CURRENT, "layer")["cases"]
+    }
+    assert stored == {
+        (model.label, tokens): set(columns.COLUMNS) - ({columns.PROJECTIONS} if tokens > 32 else set())
+        for model in MODELS
+        for tokens in model.tokens
+    }
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,41 @@
+"""The layer's tables."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from benchmark.layer.columns import FREE, PROJECTIONS, SGLANG, VLLM
+from benchmark.markdown import microseconds, ratio, table
+from benchmark.workload import OURS, WITHOUT_PDL
+
+Cases = Sequence[dict[str, Any]]
+
+TITLES = {
+    SGLANG: "SGLang",
+    OURS: "Our ops",
+    WITHOUT_PDL: "With `pdl=False`",
+    PROJECTIONS: "Our projections",
+    FREE: "No prologue or gate",
+}
+
+
+def layers(cases: Cases, columns: Sequence[str] = tuple(TITLES)) -> str:
+    rows = []
+    for case in cases:
+        times = {name: median for name, (median, _) in case["layer"].items()}
+        ratios = [ratio(times[VLLM] / times[name]) if name in times else "" for name in columns]
+        rows.append([case["label"], case["tokens"], microseconds(times[VLLM]), *ratios])
+    return table(["Layer", "Tokens", "vLLM, µs", *(TITLES[name] for name in columns)], rows)
+
+
+def headline(cases: Cases) -> str:
+    return layers([case for case in cases if case["tokens"] in (1, 16, 4096)], (SGLANG, OURS, PROJECTIONS))
+
+
+def projections(cases: Cases) -> str:
+    def cell(part: dict[str, list[float]]) -> str:
+        return f"{microseconds(part[PROJECTIONS][0])}, {ratio(part[OURS][0] / part[PROJECTIONS][0])}"
+
+    rows = [
+        [case["label"], case["tokens"], cell(case["qkv"]), cell(case["gate_up"])] for case in cases if "qkv" in case
+    ]
+    return table(["Layer", "Tokens", "QKV and the prologue", "Gate and up, and SiLU"], rows)
