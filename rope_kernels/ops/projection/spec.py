@@ -19,8 +19,8 @@ MULTIPLYING_WARPS, MAX_CLUSTER = 8, 8
 EPILOGUE_VALUES = 8
 # For each limit on the tokens, the rows of a block and the depth to try, best first. Measured on an H100.
 SHAPES = {8: [(16, 4), (32, 2)], 16: [(16, 4), (16, 2), (32, 2)], MAX_TOKENS: [(16, 2)]}
-# A cluster lies within one part of a GPU, so clusters fill only about this many of an H100's 132 SMs.
-CLUSTERED_SMS = 120
+# An H100's. A cluster lies within one part of the GPU, so clusters leave some unused.
+SMS, CLUSTERED_SMS = 132, 120
 # In each of an SM's four schedulers.
 REGISTERS_PER_LANE = 512
 
@@ -63,12 +63,14 @@ class ProjectionSpec(Spec):
         return ProjectionTiles(self, tiling)
 
     def tilings(self) -> tuple[Tiling, ...]:
-        """A few clusters that had to wait for a second wave would take as long again as all the others."""
+        """The first shape that fits in one wave, since a few late blocks would take as long again as the others."""
         chosen = []
         for tokens, shapes in SHAPES.items():
-            *better, last = (self._tiling(tokens, *shape) for shape in shapes)
-            fitting = (each for each in better if each.cluster == 1 or self.tiles(each).sms <= CLUSTERED_SMS)
-            chosen.append(next(fitting, last))
+            tilings = [self._tiling(tokens, *shape) for shape in shapes]
+            fitting = [
+                each for each in tilings if self.tiles(each).sms <= (SMS if each.cluster == 1 else CLUSTERED_SMS)
+            ]
+            chosen.append(fitting[0] if fitting else tilings[0 if tilings[0].cluster == 1 else -1])
         return tuple(chosen)
 
     def unused(self) -> set[str]:
