@@ -61,6 +61,9 @@ class Tiling:
     tokens: int | None = None
     cluster: int = 1
 
+    def serves(self, tokens: int, threads: int, sm_count: int) -> bool:
+        return tokens <= (self.tokens or tokens) and (self.capacity is None or threads <= self.capacity * sm_count)
+
 
 class Tiles(Protocol):
     """How a tiling divides a token among threads, and the bytes that each of them moves."""

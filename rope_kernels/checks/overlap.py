@@ -38,10 +38,8 @@ def require_separate(views: Mapping[str, "View"], outputs: Mapping[str, Sequence
         skipped = {*same, *settled} if same else set()
         for other_name, other in others.items():
             if other_name not in skipped and not are_apart(out, other):
-                raise ValueError(
-                    f"{name} overlaps {other_name}: an output must be exactly its own input, "
-                    "or share no element with any other argument"
-                )
+                rule = "an output must be exactly its own input, or" if replaced else "this output must"
+                raise ValueError(f"{name} overlaps {other_name}: {rule} share no element with any other argument")
         settled.update(same)
         if not same:
             others[name] = out

@@ -289,6 +289,10 @@ class Scales(Form):
         return view.strides[0], max(self.counts) // int(count)
 
 
+def slots_form(short: bool) -> Form:
+    return CountedIndices() if short else Indices(hint="For fewer slots, set short_slots=True.")
+
+
 def _paging(cache: View) -> Sequence[Index]:
     pages, page_size = cache.shape[:2]
     if (slots := pages * page_size) > MAX_ROWS:

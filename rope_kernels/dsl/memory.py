@@ -26,8 +26,8 @@ def load(address: Index, target: Fragment, access: int, condition: Condition = T
 
 
 def load_once(address: Index, target: Fragment, access: int, condition: Condition = True) -> None:
-    """Likewise for 16 bytes of a long stream. They stay out of L1, and bring their neighbours to L2."""
-    if access < 16:
+    """Likewise for a part of a long stream. One of 16 bytes stays out of L1, and brings its neighbours to L2."""
+    if access < 16 or cute.size(target) * target.element_type.width != 128:
         load(address, target, access, condition)
         return
 

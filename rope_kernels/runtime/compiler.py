@@ -106,7 +106,7 @@ def artifact(variant: Variant) -> Artifact:
     if variant.spec.needs_fp8() and variant.arch.number < 89:
         raise DeviceError(f"FP8 needs sm_89 or later, got {variant.arch.name}")
     if variant.tiling.cluster > 1 and variant.arch.number < 90:
-        raise DeviceError(f"a projection with a norm needs sm_90 or later, got {variant.arch.name}")
+        raise DeviceError(f"a projection with a norm over this head_dim needs sm_90 or later, got {variant.arch.name}")
     with _lock:
         if variant not in _artifacts:
             # The disk cache knows this package's source alone, so another's kernel could go stale in it.

@@ -33,9 +33,9 @@ def schedule(spec: Spec, tokens: int, sm_count: int) -> Schedule:
     for tiling in spec.tilings():
         share = spec.tiles(tiling)
         total = tokens * share.threads_per_token
-        if tokens <= tiling.tokens if tiling.tokens else tiling.capacity is None or total <= tiling.capacity * sm_count:
+        if tiling.serves(tokens, total, sm_count):
             break
-    if tiling.tokens and tiling.threads:
+    if tiling.tokens and tiling.threads:  # the grid is that of one token
         return Schedule(tiling, tiling.threads, MAX_BLOCKS, share.threads_per_token // tiling.threads)
     threads, moved = MIN_THREADS, share.bytes_read + share.bytes_written
     while (

@@ -20,13 +20,15 @@ def record_launches(monkeypatch):
         config, extra = config._obj, extra._obj
         assert parameters is None
         assert (extra[0], extra[2], extra[4]) == (1, 2, None)
-        blocks, *_, threads, _, _, _, stream, _, attributes, _ = struct.unpack_from("7IPPIN", config)  # CUlaunchConfig
+        blocks, *_, threads, _, _, _, stream, listed, count, _ = struct.unpack_from("7IPPIN", config)  # CUlaunchConfig
+        attributes = {words[0]: tuple(words[2:5]) for words in (ctypes.c_int * 18 * count).from_address(listed)}
         size = ctypes.c_size_t.from_address(extra[3]).value
         tokens, prefetching, *words = struct.unpack(variant.layout, ctypes.string_at(extra[1], size))
         words = iter(words)
         records = {role: record(*islice(words, len(record._fields))) for role, record in variant.parameters}
         grid = {"blocks": blocks, "threads": threads, "prefetching": prefetching, "tokens": tokens}
-        launches.append(SimpleNamespace(variant=variant, stream=stream, pdl=bool(attributes), **grid, **records))
+        grid |= {"pdl": attributes.get(6) == (1, 0, 0), "cluster": attributes.get(4)}
+        launches.append(SimpleNamespace(variant=variant, stream=stream, **grid, **records))
         return 0
 
     monkeypatch.setattr(launcher, "_load", lambda variant, device: variant)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from typing_extensions import Self
 
-from rope_kernels.checks.options import finite, flag, integer, one_of
-from rope_kernels.checks.tensors import CountedIndices, Form, Indices, Pages, Scale, Scales, Weight
+from rope_kernels.checks.options import finite, flag, integer, not_negative, one_of
+from rope_kernels.checks.tensors import Form, Pages, Scale, Scales, Weight, slots_form
 from rope_kernels.configs import ConfigSource, fused_options
 from rope_kernels.dtypes import FLOAT_DTYPES, FP8_DTYPES, STORAGE_TYPES
 from rope_kernels.ops.fused import reference
@@ -123,7 +123,7 @@ class FusedRoPEForward(TextRotaryForward):
         )
         weighted = flag("qk_norm", qk_norm) & flag("norm_weights", norm_weights)
         self._norm = Norm(
-            qk_norm, flag("v_norm", v_norm), weighted, finite("eps", eps), finite("weight_offset", weight_offset)
+            qk_norm, flag("v_norm", v_norm), weighted, not_negative("eps", eps), finite("weight_offset", weight_offset)
         )
         self._cache_dtype = one_of("cache_dtype", cache_dtype, (None, dtype, *FP8_DTYPES))
         self._weight_dtype = one_of("weight_dtype", weight_dtype, (None, *FLOAT_DTYPES))
@@ -133,8 +133,6 @@ class FusedRoPEForward(TextRotaryForward):
         self._short_slots = flag("short_slots", short_slots)
         self._per_head_scales = flag("per_head_scales", per_head_scales)
         self._spare_scales = flag("spare_scales", spare_scales)
-        if eps < 0:
-            raise ValueError(f"eps must not be negative, got {eps}")
         if v_norm and cache_dtype is None:
             raise ValueError("v_norm=True needs a cache_dtype, since V is written nowhere else, got None")
         if self._v_head_dim not in (None, self._rotation.head_dim) and cache_dtype is None:
@@ -231,7 +229,6 @@ class FusedRoPEForward(TextRotaryForward):
         weight = weight.only_if(self._norm.weighted, "qk_norm or norm_weights is False")
         cache_dtypes = (cache_dtype, torch.uint8) if spec.quantizes_cache else cache_dtype
         cache = Pages(cache_dtypes, self._k_heads, head_dim, vector=vector, option="cache_dtype").only_if(*cached)
-        slots = CountedIndices() if self._short_slots else Indices(hint="For fewer slots, set short_slots=True.")
         return {
             "q": q,
             "q_out": q.output("q", dtype=self._q_dtype or self._dtype, option="q_dtype"),
@@ -243,7 +240,7 @@ class FusedRoPEForward(TextRotaryForward):
             "k_weight": weight.only_if(self._k_heads, "num_kv_heads is 0"),
             "k_cache": cache.output(),
             "v_cache": cache.output(head_dim=spec.v_head_dim),
-            "slots": slots.only_if(*cached),
+            "slots": slots_form(self._short_slots).only_if(*cached),
             "k_scale": self._scale(spec.quantizes_cache, "the cache", self._k_heads),
             "v_scale": self._scale(spec.quantizes_cache, "the cache", self._k_heads),
             "q_scale": self._scale(spec.quantizes_q, "q_dtype", self._q_heads),

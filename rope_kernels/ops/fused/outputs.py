@@ -23,8 +23,11 @@ class CacheRow:
         self.spec, self.arguments, self.tensor = spec, arguments, tensor
         self.addresses: list[Index] = []
         if spec.cache_dtype:
-            self.cache = pick(tensor, [arguments.k_cache, arguments.k_cache, arguments.v_cache])
-            self.addresses = [*arguments.slots, *self.cache[:4], *arguments.k_cache[4:]]
+            k = arguments.k_cache
+            own = pick(tensor, [k, k, arguments.v_cache])
+            # Both caches have the same pages, and a choice of those would cost registers.
+            self.cache = own._replace(page_size=k.page_size, per_slot=k.per_slot, slots=k.slots)
+            self.addresses = [*arguments.slots, *self.cache]
 
     def read_slot(self, token: Index) -> None:
         if self.spec.cache_dtype:
@@ -38,7 +41,7 @@ class CacheRow:
         if not self.spec.cache_dtype:
             return False, 0, 0
         cache, is_kv = self.cache, self.tensor != 0
-        is_inside, page, row = locate_slot(self.slot, self.arguments.k_cache)
+        is_inside, page, row = locate_slot(self.slot, cache)
         start = offset(cache.address, (page, cache.page_stride), (row, cache.row_stride))
         return is_kv & is_inside, start, cache.head_stride
 

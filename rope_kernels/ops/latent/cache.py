@@ -56,9 +56,9 @@ def latent_cache(
     if not isinstance(cache_format, str):
         return torch.zeros(*shape, width, dtype=torch.float8_e4m3fn if cache_format else dtype, device=device)
     row = PACKED_ROWS[cache_format]
-    used = shape[1] * row.width
-    padded = torch.zeros(shape[0], ceil_div(used, row.pitch) * row.pitch, dtype=torch.uint8, device=device)
-    return padded[:, :used].view(*shape, row.width)
+    page_stride = ceil_div(shape[1] * row.width, row.pitch) * row.pitch
+    padded = torch.zeros(shape[0], page_stride, dtype=torch.uint8, device=device)
+    return padded.as_strided((*shape, row.width), (page_stride, row.width, 1))
 
 
 def checked_cache_format(cache_format: CacheFormat) -> CacheFormat:

@@ -66,7 +66,7 @@ class LatentKernel(Kernel):
 
         # Find the work: a few vectors of the latent, and a few pairs of k_pe.
         latent, k_pe = (self._cells(tiles, thread) for tiles in (self.tiles.latent, self.tiles.k_pe))
-        normed = latent + k_pe * (spec.norm == "row")
+        normed = latent + (k_pe if spec.norm == "row" else [])
         weights = [Cell(cell.tiles, cell.index, spec.dtype) for cell in normed if spec.norm]
 
         # Set up while the previous kernel still runs.
@@ -98,7 +98,7 @@ class LatentKernel(Kernel):
         # Store the cache's row, and then the outputs that the call has.
         writer.store(latent, k_pe)
         for cells, out in zip((latent, k_pe), (arguments.latent_out, arguments.k_pe_out), strict=True):
-            for cell in cells * spec.has_row_outputs:
+            for cell in cells if spec.has_row_outputs else ():
                 cell.store(_row_address(out, token), out.address != 0)
 
     def _start(self, cell: Cell) -> int:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from rope_kernels.checks.options import finite, flag, integer, one_of
-from rope_kernels.checks.tensors import CountedIndices, Form, Heads, Indices, Scale, Weight
+from rope_kernels.checks.options import flag, integer, not_negative, one_of
+from rope_kernels.checks.tensors import Form, Heads, Scale, Weight, slots_form
 from rope_kernels.configs import ConfigSource, latent_options
-from rope_kernels.dtypes import STORAGE_TYPES
+from rope_kernels.dtypes import FLOAT_DTYPES, STORAGE_TYPES
 from rope_kernels.ops.latent import reference
 from rope_kernels.ops.latent.cache import CacheFormat, cache_form, checked_cache_format
 from rope_kernels.ops.latent.spec import PACKED_ROTARY_DIM, PACKED_ROWS, WARP_VALUES, LatentSpec, NormSpan
@@ -87,6 +87,7 @@ class LatentRoPEForward(TextRotaryForward):
         alignment: int = 16,
         pdl: bool = True,
     ) -> None:
+        one_of("table_dtype", table_dtype, (*FLOAT_DTYPES, torch.complex64))
         super().__init__(
             num_heads=num_heads,
             num_kv_heads=1,
@@ -106,7 +107,7 @@ class LatentRoPEForward(TextRotaryForward):
         self._latent_dim = integer("latent_dim", latent_dim, maximum=MAX_HEAD_DIM)
         self._nope_dim = integer("nope_dim", nope_dim, minimum=0, maximum=MAX_HEAD_DIM)
         self._norm: NormSpan | None = one_of("norm", norm, (None, *get_args(NormSpan)))
-        self._eps = finite("eps", eps)
+        self._eps = not_negative("eps", eps)
         self._q_format = one_of("q_format", q_format, (None, StaticFP8()))
         self._cache_format = checked_cache_format(cache_format)
         self._short_slots = flag("short_slots", short_slots)
@@ -115,8 +116,6 @@ class LatentRoPEForward(TextRotaryForward):
                 raise ValueError(f"a complex table is the caller's, so frequencies must be None, got {frequencies}")
             self._angles, self._table_dtype = replace(self._angles, storage="complex"), table_dtype
             self._table_width = self._rotation.pairs
-        if eps < 0:
-            raise ValueError(f"eps must not be negative, got {eps}")
         if not num_heads and (nope_dim or q_format):
             raise ValueError(f"nope_dim and q_format describe Q, but num_heads is 0, got {nope_dim} and {q_format}")
         if norm and latent_dim + rotary_dim > WARP_VALUES:
@@ -192,14 +191,16 @@ class LatentRoPEForward(TextRotaryForward):
         latent = Heads(self._dtype, 1, self._latent_dim, vector=spec.row_vector)
         k_pe = replace(latent, head_dim=rotary_dim)
         q_pe = Heads(self._dtype, heads, rotary_dim, vector=spec.widest_vector).only_if(heads, "num_heads is 0")
-        q_out = q_pe.output(*["q_pe"] * (not self._nope_dim), head_dim=self._nope_dim + rotary_dim, option="q_format")
+        q_out = q_pe.output("q_pe", option="q_format")
+        if self._nope_dim:
+            q_out = q_out.output(head_dim=self._nope_dim + rotary_dim)
         if self._q_format:
             q_out = q_out.output(dtype=torch.float8_e4m3fn, narrowing=self._dtype.itemsize)
         return {
             "latent": latent,
             "k_pe": k_pe,
             **self._positions_and_table(),
-            "slots": CountedIndices() if self._short_slots else Indices(hint="For fewer slots, set short_slots=True."),
+            "slots": slots_form(self._short_slots),
             "cache": cache_form(spec),
             "weight": Weight(self._dtype, spec.normed_width, vector=spec.row_vector).only_if(spec.norm, "norm is None"),
             "cache_scale": Scale().only_if(spec.cache is DType.FP8, "cache_format is not StaticFP8"),

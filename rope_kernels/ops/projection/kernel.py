@@ -45,6 +45,7 @@ class ProjectionKernel(Kernel):
             self._finish(arguments, product, squares, thread - self.tiles.multiplying_threads, Uint32(tokens))
 
     def _multiply(self, product: Product, thread: Uint32, tokens: Uint32) -> None:
+        """Apart from `distribute`, where the DSL would take a call on `product` for a change to it."""
         product.multiply(thread, tokens, self.handshake)
 
     def _finish(self, arguments: Any, product: Product, squares: ClusterSum, thread: Uint32, tokens: Uint32) -> None:
@@ -86,6 +87,8 @@ class Products:
 
 
 class FusedEpilogue(FusedKernel):
+    """`work` has no argument for its `products`, so they are set before it is traced."""
+
     products: Products
 
     def inputs(self, *_: Any) -> Any:

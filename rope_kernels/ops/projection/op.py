@@ -21,6 +21,7 @@ from rope_kernels.runtime.devices import Stream
 from rope_kernels.runtime.forward import OWN_TABLE, Forward
 
 MAX_FEATURES = 2**24
+HALF_DTYPES = (torch.bfloat16, torch.float16)
 IDENTITY = Formula("plain", "plain", (), (0,))
 
 
@@ -69,27 +70,27 @@ class ProjectionForward(Forward):
     ) -> None:
         if not isinstance(then, FusedRoPEForward | ActivationForward | None):
             raise TypeError(f"then must be a FusedRoPEForward, an ActivationForward or None, got {then!r}")
-        given = then.options if then else {}
-        chosen = one_of("dtype", dtype or given.get("dtype", torch.bfloat16), (torch.bfloat16, torch.float16))
+        if then is None and out_features is None:
+            raise TypeError("out_features or then must be given, got neither")
+        inherited: Mapping[str, Any] = then.options if then else {"dtype": torch.bfloat16, "alignment": 16}
+        one_of("the dtype of then", inherited["dtype"], HALF_DTYPES)
         super().__init__(
-            dtype=chosen, alignment=given.get("alignment", 16) if alignment is None else alignment, pdl=pdl
+            dtype=one_of("dtype", inherited["dtype"] if dtype is None else dtype, HALF_DTYPES),
+            alignment=inherited["alignment"] if alignment is None else alignment,
+            pdl=pdl,
         )
         self._in_features = integer("in_features", in_features, maximum=MAX_FEATURES, multiple_of=8)
-        self._then, self._bias = then, flag("bias", bias)
-        if then is None:
-            then = ActivationForward(IDENTITY, width=integer("out_features", out_features), dtype=chosen)
-        elif isinstance(then, FusedRoPEForward) and given["cache_dtype"] is None:
-            raise ValueError("then must have a cache_dtype, since V is written nowhere else, got None")
-        elif given.get("quantize") or given.get("masked"):
-            raise ValueError(f"then must neither quantize nor be masked, got {then!r}")
-        if then.options["dtype"] != chosen:
-            raise ValueError(f"dtype must be {given['dtype']}, as that of then is, got {dtype}")
-        self._epilogue: Any = type(then)(**{**then.options, "alignment": self._alignment})
+        self._bias = flag("bias", bias)
+        self._then = self._checked(then) if then else None
+        self._epilogue: Any = self._then or ActivationForward(
+            IDENTITY, width=integer("out_features", out_features), dtype=self._dtype, alignment=self._alignment
+        )
         self._out_features = integer("out_features", sum(self._inputs().values()), maximum=MAX_FEATURES)
         if out_features is not None and integer("out_features", out_features) != self._out_features:
             raise ValueError(f"out_features must be {self._out_features}, which then reads, got {out_features}")
-        names = [name for name in self._epilogue._tensors(False) if name not in (*self._inputs(), "up", OWN_TABLE)]
-        self._argument_names = tuple(names)
+        forms = self._epilogue._tensors(False)
+        self._argument_names = tuple(name for name in forms if name not in (*self._inputs(), "up", OWN_TABLE))
+        self._wanted = ", ".join(name for name in self._argument_names if not forms[name].refused)
 
     def execute(
         self,
@@ -115,8 +116,21 @@ class ProjectionForward(Forward):
         for name in self._argument_names:
             tensors[name] = arguments.pop(name, None)
         if arguments:
-            raise TypeError(f"execute takes {', '.join(self._argument_names)} for then, got {', '.join(arguments)}")
+            raise TypeError(f"execute takes {self._wanted} for then, got {', '.join(arguments)}")
         self._execute(tensors, stream)
+
+    def _checked(self, then: FusedRoPEForward | ActivationForward) -> FusedRoPEForward | ActivationForward:
+        """A copy of it, with this op's alignment."""
+        options = {**then.options, "alignment": self._alignment}
+        if options["dtype"] != self._dtype:
+            raise ValueError(f"dtype must be {options['dtype']}, as that of then is, got {self._dtype}")
+        if isinstance(then, FusedRoPEForward):
+            if options["cache_dtype"] is None:
+                raise ValueError("then must have a cache_dtype, since V is written nowhere else, got None")
+            return FusedRoPEForward(**options)
+        if options["quantize"] or options["masked"]:
+            raise ValueError(f"then must neither quantize nor be masked, got {then!r}")
+        return ActivationForward(**options)
 
     def _inputs(self) -> dict[str, int]:
         """The tensors that the product stands for, with their widths."""

@@ -112,24 +112,34 @@ class Outputs:
         self.fewest_lanes = ceil_div(self.summed_lanes, MAX_CLUSTER)
 
     def weight_row(self, lane: Index, value: Index) -> tuple[Index, Index]:
-        """With whether a lane that exists has that value."""
-        then, tiles, vector = self.then, self.tiles, self.vector
-        if isinstance(then, ActivationSpec):
-            if then.gating == "halves":
-                return lane * vector + value % vector + value // vector * then.width, True
-            return lane * self.values + value, True
-        tensor, ((head, _),), (first, *_) = tiles.locate(lane)
-        (channel, exists), *others = tiles.chunks(first + value // tiles.cell_size * tiles.lanes)
-        for other_channel, other_exists in others:
-            is_other = value // vector % 2
+        """With whether a lane that exists has that value. It is arithmetic alone, to run on the host and the GPU."""
+        then, vector = self.then, self.vector
+        if isinstance(then, FusedSpec):
+            return self._qkv_row(then, lane, value)
+        if then.gating == "halves":
+            return lane * vector + value % vector + value // vector * then.width, True
+        return lane * self.values + value, True
+
+    def _qkv_row(self, then: FusedSpec, lane: Index, value: Index) -> tuple[Index, Index]:
+        tensor, ((head, _),), (first_cell, *_) = self.tiles.locate(lane)
+        channel, exists = self._channel(first_cell, value)
+        head_dim, after_q, after_k = then.rotation.head_dim, (tensor >= 1) * 1, (tensor == 2) * 1
+        start = (after_q * then.q_heads + after_k * then.k_heads) * head_dim
+        width = head_dim - after_k * (head_dim - then.v_head_dim)
+        if then.v_head_dim < head_dim:
+            exists = (channel < width) & exists
+        return start + head * width + channel + value % self.vector, exists
+
+    def _channel(self, first_cell: Index, value: Index) -> tuple[Index, Index]:
+        """The first of the chunk that holds a lane's value, and whether that chunk exists."""
+        tiles = self.tiles
+        (channel, exists), *second = tiles.chunks(first_cell + value // tiles.cell_size * tiles.lanes)
+        for other_channel, other_exists in second:
+            is_other = value // self.vector % 2
             channel = channel + is_other * (other_channel - channel)
             if other_exists is not True:
                 exists = (is_other == 0) & exists | (is_other == 1) & other_exists
-        head_dim, is_k, is_v = then.rotation.head_dim, (tensor >= 1) * 1, (tensor == 2) * 1
-        width = head_dim - is_v * (head_dim - then.v_head_dim)
-        if then.v_head_dim < head_dim:
-            exists = (channel < width) & exists
-        return (is_k * then.q_heads + is_v * then.k_heads) * head_dim + head * width + channel + value % vector, exists
+        return channel, exists
 
 
 class ProjectionTiles:
@@ -152,11 +162,15 @@ class ProjectionTiles:
         self.multiplying_threads = self.rows // group * spec.splits * WARP
         self.threads = self.multiplying_threads + ceil_div(tiling.lanes * tiling.tokens, WARP) * WARP
 
-        # A thread has an address and `depth` vectors of each of its rows and tokens, and then its sums.
-        rows, tokens = 2 * tiling.repeat, tiling.tokens // MMA_TOKENS
-        multiplying = (2 + 4 * tiling.depth) * (rows + tokens) + 2 * rows * tokens + 2 * rows + 10
-        registers = max(72, multiplying, 40 + 4 * self.outputs.values)
-        warps = 4 * (REGISTERS_PER_LANE // (ceil_div(registers, 8) * 8))
+        warps = 4 * (REGISTERS_PER_LANE // _registers(tiling.depth, tiling.repeat, tiling.tokens, self.outputs.values))
         self.resident_blocks = max(1, warps * WARP // self.threads)
         blocks = ceil_div(self.outputs.lanes, tiling.lanes)
         self.sms, self.threads_per_token = blocks / self.resident_blocks, blocks * self.threads
+
+
+def _registers(depth: int, repeat: int, tokens: int, values: int) -> int:
+    """With these constants the assembler spills nothing. It allots registers in eights."""
+    rows, eights = 2 * repeat, tokens // MMA_TOKENS
+    addresses_and_loads, sums = (2 + 4 * depth) * (rows + eights), 2 * rows * eights
+    multiplying, epilogue = addresses_and_loads + sums + 2 * rows + 10, 40 + 4 * max(values, EPILOGUE_VALUES)
+    return ceil_div(max(multiplying, epilogue), 8) * 8

@@ -148,7 +148,6 @@ def test_the_cache_that_we_allocate_holds_the_rows(geometry, page_size, device):
     given = call.arguments
     cache = rk.latent_cache(70 // page_size + 1, page_size, cache_format=cache_format, device=device)
     assert not bits(cache).any()
-    assert cache_format != "v4" or cache.stride(0) % 576 == 0
     given["positions"].random_(100)
     given["slots"].copy_(torch.randperm(70))
     given["latent"].normal_()
@@ -156,6 +155,11 @@ def test_the_cache_that_we_allocate_holds_the_rows(geometry, page_size, device):
     call.execute(cache=cache, cache_scale=given["cache_scale"].fill_(1 / 32) if "cache_scale" in given else None)
     rows = read_rows(cache_format, cache, given["slots"], given.get("cache_scale"))
     torch.testing.assert_close(rows, torch.cat([given["latent"], given["k_pe"]], 1).float(), rtol=1 / 16, atol=1e-4)
+
+
+@pytest.mark.parametrize("pages", [1, 3])
+def test_a_v4_page_stride_is_rounded_up_to_576(pages):
+    assert rk.latent_cache(pages, 64, cache_format="v4", device="cpu").stride() == (37440, 584, 1)
 
 
 @pytest.mark.parametrize("name", ["static", "v3.2", "v4"])

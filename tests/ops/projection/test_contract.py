@@ -22,13 +22,14 @@ PLAIN, GATED, PROLOGUE = SMALL.values()
 
 BAD_OPTIONS = [
     (PLAIN.but(in_features=1028), ValueError, "in_features must be a multiple of 8, got 1028"),
-    (PLAIN.but(out_features=None), TypeError, "out_features must be an integer, got None"),
+    (PLAIN.but(out_features=None), TypeError, "out_features or then must be given"),
     (PLAIN.but(out_features=0), ValueError, "out_features must be at least 1"),
     (PLAIN.but(dtype=torch.float32), ValueError, "dtype must be one of torch.bfloat16, torch.float16"),
+    (PLAIN.but(dtype=0), TypeError, "dtype must be one of"),
     (PLAIN.but(bias=torch.zeros(37)), TypeError, "bias must be True or False"),
     (GATED.but(out_features=96), ValueError, "out_features must be 192, which then reads, got 96"),
     (GATED.but(dtype=torch.float16), ValueError, "dtype must be torch.bfloat16, as that of then is"),
-    (projection(8, activation("gelu_new", 8, dtype=torch.float32)), ValueError, "got torch.float32"),
+    (projection(8, activation("gelu_new", 8, dtype=torch.float32)), ValueError, "the dtype of then must be one of"),
     (projection(8, activation("gelu_new", 128, quantize=COLUMNS)), ValueError, "neither quantize nor be masked"),
     (projection(8, activation("gelu_new", 128, masked=True)), ValueError, "neither quantize nor be masked"),
     (projection(8, fused(4, 2, 64)), ValueError, "then must have a cache_dtype"),
@@ -40,14 +41,19 @@ BAD_ARGUMENTS = {
     "column-major": (GATED, lambda a: {"weight": a["weight"].T.contiguous().T}, ValueError, "stride 1 on its last"),
     "square and transposed": (projection(64, 64), lambda a: {"weight": a["weight"].T}, ValueError, "stride 1"),
     "a batch axis": (GATED, lambda a: {"x": a["x"][None]}, ValueError, "x must have shape [tokens, 264]"),
-    "in place": (projection(64, 64), lambda a: {"out": a["x"]}, ValueError, "out overlaps x"),
+    "in place": (
+        projection(64, 64),
+        lambda a: {"out": a["x"]},
+        ValueError,
+        "out overlaps x: this output must share no",
+    ),
     "onto the weight": (projection(64, 64), lambda a: {"out": a["weight"][:8]}, ValueError, "out overlaps weight"),
     "q on k": (PROLOGUE, lambda a: {"k_out": a["q_out"][:, :2]}, ValueError, "k_out overlaps q_out"),
     "no bias": (PLAIN, lambda a: {"bias": None}, TypeError, "bias must be a torch.Tensor, got None"),
     "a spare bias": (GATED, lambda a: {"bias": a["x"][0, :192]}, ValueError, "when the option bias is False"),
     "no output": (GATED, lambda a: {"out": None}, TypeError, "out must be a torch.Tensor"),
     "an input of then": (PROLOGUE, lambda a: {"q": a["q_out"]}, TypeError, "for then, got q"),
-    "a misspelling": (GATED, lambda a: {"output": a["out"]}, TypeError, "got output"),
+    "a misspelling": (GATED, lambda a: {"output": a["out"]}, TypeError, "takes out for then, got output"),
     "fewer positions": (PROLOGUE, lambda a: {"positions": a["positions"][:7]}, ValueError, "positions must have"),
 }
 
@@ -81,6 +87,14 @@ def test_its_options_and_its_pickle_make_the_same_op(geometry):
         geometry.call(3, "cpu", op=copy.prepare("cpu")).check()
 
 
+def test_then_may_be_of_a_subclass():
+    class Silu(rk.ActivationForward):
+        def __init__(self):
+            super().__init__("silu_and_mul", width=96)
+
+    GATED.call(3, "cpu", op=rk.ProjectionForward(in_features=264, then=Silu()).prepare("cpu")).check()
+
+
 def test_the_table_is_shared_with_then_and_can_be_refilled(device):
     op = PROLOGUE.construct().prepare(device)
     assert op.table is op.options["then"].prepare(device).table
@@ -99,6 +113,7 @@ def test_a_launch_has_the_same_blocks_for_any_tokens_of_a_tiling(geometry, launc
         launch = launches.pop()
         tiling, spec = launch.variant.tiling, launch.variant.spec
         assert (launch.tokens, tiling.tokens, launch.blocks % tiling.cluster) == (tokens, limit, 0)
+        assert (launch.pdl, launch.cluster) == (True, (tiling.cluster, 1, 1) if tiling.cluster > 1 else None)
         assert launch.blocks * spec.tiles(tiling).used_rows == op.options["out_features"]
 
 
@@ -126,9 +141,11 @@ def test_it_compiles(geometry, arch):
         assert arch != "sm_90a" or stack_bytes(artifact.cubin) == 0
 
 
-def test_only_a_norm_needs_sm_90():
+def test_only_a_wide_norm_needs_sm_90():
     assert GATED.construct().compile("sm_80")
-    with pytest.raises(rk.NotServedError, match="a projection with a norm needs sm_90 or later, got sm_89"):
+    with pytest.raises(
+        rk.NotServedError, match="a projection with a norm over this head_dim needs sm_90 or later, got sm_89"
+    ):
         PROLOGUE.construct().compile("sm_89")
 
 

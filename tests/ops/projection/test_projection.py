@@ -1,10 +1,13 @@
 """A projection is a GEMM and then its op: to the bit on exact inputs, and as accurate as cuBLAS on others."""
 
+import numpy as np
 import pytest
 import torch
+from hypothesis import assume, given, settings
 
 import rope_kernels as rk
 from tests.ops.projection.geometries import ACTIVATIONS, BRANCHES, MODELS, SMALL
+from tests.support import strategies
 from tests.support.calls import OUT_OF_PLACE, Layout
 from tests.support.geometries import activation
 from tests.support.memory import assert_same_bits, bits
@@ -79,6 +82,16 @@ def test_a_nan_spoils_its_own_token_alone(geometry, device):
     call.arguments["x"][0, -1] = torch.nan
     call.check()
     assert call.outputs[0][0].isnan().all()
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(strategies.geometries(("fused", "activation")))
+def test_the_epilogues_threads_take_each_weight_row_once(then):
+    assume(then.options["dtype"] is not torch.float32 and then.options.get("cache_dtype", True))
+    op = projection(8, then).construct()
+    outputs = op._spec(op.options["alignment"], False).outputs
+    rows, exists = np.broadcast_arrays(*outputs.weight_row(*np.indices((outputs.lanes, outputs.values))))
+    assert sorted(rows[exists.astype(bool)]) == list(range(op.options["out_features"]))
 
 
 def test_a_users_formula(device):
