@@ -55,6 +55,7 @@ VARIANTS: dict[str, dict[str, bool] | None] = {
     "prologue": {"gate": False},
     "rope": {"gate": False, "qk_norm": False, "cache_write": False},
     "gate": {"rope": False},
+    "projections": {"projections": True},  # the same as patched, with a --batch over 32
 }
 CHECKED_STEPS = 4
 SPIN_CYCLES_A_STEP = 6_000_000  # about 3 ms, which is longer than the host takes to queue a step

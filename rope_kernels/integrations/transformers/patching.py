@@ -16,7 +16,7 @@ class Patch:
 
     Attributes:
         swapped: What the kernels now do, by module name.
-        left: Why a module that rotates or has an activation keeps its own code, by module name.
+        left: Why a module that was checked keeps its own code, by module name.
     """
 
     def __init__(self, survey: Survey) -> None:
@@ -36,7 +36,13 @@ class Patch:
 
 
 def patch(
-    model: nn.Module, *, rope: bool = True, qk_norm: bool = True, cache_write: bool = True, gate: bool = True
+    model: nn.Module,
+    *,
+    rope: bool = True,
+    qk_norm: bool = True,
+    cache_write: bool = True,
+    gate: bool = True,
+    projections: bool = False,
 ) -> Patch:
     """Swap the kernels into a transformers model, in place, wherever they give the results of the code they replace.
 
@@ -50,6 +56,8 @@ def patch(
         qk_norm: With `rope`, take the RMSNorm of each Q and K head into the same launch.
         cache_write: With `rope`, take the write of K and V to a `StaticCache` into the same launch.
         gate: Swap each MLP's SiLU or GELU, with the multiply after it.
+        projections: Swap the `nn.Linear` layers of attention and MLPs, in calls with up to 32 tokens. That changes
+            the order of their sums, and compiles a kernel for each shape of weight.
 
     Returns:
         What was swapped, what was left and why, and the way to undo it.
@@ -65,6 +73,8 @@ def patch(
         survey.check_attention(qk_norm=qk_norm, cache_write=cache_write)
     if gate:
         survey.check_gates()
+    if projections:
+        survey.check_projections()
     for name, swap in survey.swaps.items():
         survey.modules[name].__class__ = swap.new_class
     return Patch(survey)

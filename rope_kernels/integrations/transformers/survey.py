@@ -13,6 +13,7 @@ from rope_kernels.integrations.transformers.angles import Layout, Layouts, swap_
 from rope_kernels.integrations.transformers.attention import NeverRotates, swap_prologue
 from rope_kernels.integrations.transformers.gate import activation_name, swap_gate
 from rope_kernels.integrations.transformers.probing import LeftAlone
+from rope_kernels.integrations.transformers.projection import swap_projection
 from rope_kernels.integrations.transformers.prologue import ROTARY_FUNCTION, parameter_names
 from rope_kernels.integrations.transformers.rewiring import Swap, names_in
 from rope_kernels.integrations.transformers.rotation import rotary_function_name, swap_rotation
@@ -31,7 +32,7 @@ class Survey:
                 with suppress(LeftAlone):
                     embeddings[name] = swap_embedding(module, self._dtype(name))
         for name, module in self.modules.items():
-            if any(re.search("apply.*(rotary|rope)", used) for used in names_in(type(module).forward)):
+            if _rotates(module):
                 with self._noting_reason(name):
                     self.swaps |= self._attention_swaps(name, embeddings, parts)
 
@@ -40,6 +41,14 @@ class Survey:
             if name not in self.swaps and name not in self.left and (activation := activation_name(module)):
                 with self._noting_reason(name):
                     self.swaps[name] = swap_gate(module, activation, self._dtype(name))
+
+    def check_projections(self) -> None:
+        for name, module in self.modules.items():
+            # Not by class, so that the report names quantized layers and adapters too.
+            if hasattr(module, "in_features") and _is_attention_or_mlp(self.modules[name.rpartition(".")[0]]):
+                with self._noting_reason(name):
+                    self._owner(name)
+                    self.swaps[name] = swap_projection(module)
 
     def _attention_swaps(
         self, name: str, embeddings: dict[str, tuple[Swap, Layouts]], parts: dict[str, bool]
@@ -82,6 +91,14 @@ class Survey:
             yield
         except LeftAlone as reason:
             self.left[name] = str(reason)
+
+
+def _rotates(module: nn.Module) -> bool:
+    return any(re.search("apply.*(rotary|rope)", used) for used in names_in(type(module).forward))
+
+
+def _is_attention_or_mlp(module: nn.Module) -> bool:
+    return type(module).__name__.endswith("Attention") or _rotates(module) or activation_name(module) is not None
 
 
 def _layout_of(layer: Any, embedding: Any, layouts: Layouts) -> Layout:

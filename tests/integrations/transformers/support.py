@@ -99,6 +99,7 @@ def our_calls():
     gated = (rk.silu_and_mul, rk.gelu_and_mul, rk.gelu_tanh_and_mul)
     kinds = {function.__code__: "gate" for function in gated}
     kinds |= {rk.apply_rotary_pos_emb.__code__: "rotation", rk.FusedRoPEForward.execute.__code__: "fused"}
+    kinds[rk.ProjectionForward.execute.__code__] = "projection"
     calls = Counter()
 
     def note(frame, event, _):
