@@ -8,7 +8,7 @@ from torch import Tensor
 import rope_kernels as rk
 from rope_kernels.integrations.engines.calls import count_heads, prepared
 from rope_kernels.ops.latent.cache import CacheFormat
-from rope_kernels.ops.latent.spec import PACKED_ROWS
+from rope_kernels.ops.latent.spec import PACKED_ROWS, NormSpan
 from rope_kernels.runtime.devices import is_capturing
 
 STATIC = rk.StaticFP8()
@@ -25,6 +25,9 @@ def cache_latent(
     table: Tensor | None = None,
     is_neox: bool = False,
     short_slots: bool = False,
+    norm: NormSpan | None = None,
+    weight: Tensor | None = None,
+    eps: float = 0.0,
     q_pe: Tensor | None = None,
     q_nope: Tensor | None = None,
     q_out: Tensor | None = None,
@@ -48,6 +51,7 @@ def cache_latent(
         rotary_dim=rotary_dim,
         nope_dim=0 if q_nope is None else q_nope.shape[-1],
         interleaved=not is_neox,
+        **({"norm": norm, "eps": eps} if norm else {}),
         q_format=None if q_scale is None else STATIC,
         cache_format=cache_format,
         short_slots=short_slots,
@@ -64,6 +68,7 @@ def cache_latent(
         cache=pages,
         slots=slots,
         q_nope=q_nope,
+        weight=weight,
         k_pe_out=k_pe_out,
         q_scale=q_scale,
         cache_scale=cache_scale,

@@ -1,4 +1,4 @@
-"""The kernel that quantizes and caches DeepSeek V4's rows once they have been rotated."""
+"""The kernels that quantize and cache DeepSeek V4's rows, with or without their norm and rotation."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,8 @@ from torch import Tensor
 from rope_kernels.integrations.engines.latent import cache_latent, v4_pages, v4_parts
 from rope_kernels.integrations.engines.seams import Seam, instead
 
-FUNCTION = "sglang.kernels.ops.attention.dsv4.attn.fused_store_cache"
+STORE = "sglang.kernels.ops.attention.dsv4.attn.fused_store_cache"
+NORM_ROPE = "sglang.kernels.ops.attention.dsv4.norm_rope.fused_k_norm_rope_flashmla"
 
 
 def fused_store_cache(
@@ -27,6 +28,30 @@ def fused_store_cache(
     cache_latent(*v4_parts(input), v4_pages(page_size, cache), indices, "v4")
 
 
+def fused_k_norm_rope_flashmla(
+    kv: Tensor,
+    kv_weight: Tensor,
+    eps: float,
+    freqs_cis: Tensor,
+    positions: Tensor,
+    out_loc: Tensor,
+    kvcache: Tensor,
+    page_size: int,
+    layout: Any = KVLayout.V4,
+    q: Tensor | None = None,
+) -> None:
+    if KVLayout.parse(layout) is not KVLayout.V4:
+        raise ValueError(f"the rows must be V4's, got {layout=}")
+    if q is not None:
+        raise ValueError(f"q must be None, as it is on CUDA, got shape {list(q.shape)}")
+    if not freqs_cis.is_complex():  # the op would read a real one as cos and then sin
+        raise TypeError(f"freqs_cis must be complex, got {freqs_cis.dtype}")
+    pages = v4_pages(page_size, kvcache)
+    cache_latent(
+        *v4_parts(kv), pages, out_loc, "v4", positions=positions, table=freqs_cis, norm="row", weight=kv_weight, eps=eps
+    )
+
+
 _rows = instead(fused_store_cache)
 
 
@@ -35,4 +60,7 @@ def _store(theirs: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return _rows(theirs, *args, **kwargs) if kwargs.get("type") == "flashmla" else theirs(*args, **kwargs)
 
 
-SEAM = Seam({FUNCTION: _store}, sources={FUNCTION: "2d620136"})
+SEAM = Seam(
+    {STORE: _store, NORM_ROPE: instead(fused_k_norm_rope_flashmla)},
+    sources={STORE: "2d620136", NORM_ROPE: "2284e580"},
+)

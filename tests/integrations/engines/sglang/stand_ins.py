@@ -103,11 +103,16 @@ def _stand_in_for_mla_modules():
     _kernel(module, "set_mla_kv_concat_q", set_kv_concat_q)
     _kernel(module, "set_mla_kv_concat_q_fp8", set_kv_concat_q)
     _kernel(module, "run", lambda *_: None)
+    _kernel(module, "forward", lambda *_: None)
+    _kernel(module, "forward_with_q", lambda *_: None)
     concat = importlib.import_module("sglang.kernels.ops.attention.set_mla_kv_concat_q")
     store = importlib.import_module("sglang.kernels.ops.attention.dsv4.attn")
     concat.set_mla_kv_concat_q_module = concat.set_mla_kv_concat_q_fp8_module = lambda *_: module
     concat.can_use_set_mla_kv_concat_q = concat.can_use_set_mla_kv_concat_q_fp8 = lambda *_: True
     store._jit_fused_store_module = lambda **_: module
+    norm_rope = importlib.import_module("sglang.kernels.ops.attention.dsv4.norm_rope")
+    norm_rope._jit_main_k_norm_rope_flashmla_module = lambda *_: module
+    norm_rope._jit_main_k_norm_rope_q_flashmla_module = lambda *_: module
 
 
 # SGLang takes some kernels from vLLM if it finds it.

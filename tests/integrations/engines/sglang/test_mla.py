@@ -7,14 +7,25 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.integrations.engines.latent_caches import FP8, HEADS, SLOTS, assert_does_as, values, write_v4
+from tests.integrations.engines.latent_caches import (
+    FP8,
+    HEADS,
+    POSITIONS,
+    SLOTS,
+    assert_does_as,
+    table,
+    tail_turned,
+    values,
+    write_v4,
+)
 from tests.integrations.engines.sglang import stand_ins
+from tests.support import oracle
 from tests.support.memory import guarded
 
 # isort: split
-from sglang.kernels.ops.attention.dsv4 import attn
+from sglang.kernels.ops.attention.dsv4 import attn, norm_rope
 from sglang.srt.layers.attention import trtllm_mla_backend
-from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4SingleKVPool
+from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4SingleKVPool, DeepSeekV4TokenToKVPool
 
 # SGLang has no negative slot here.
 LOC = SLOTS.where(SLOTS >= 0, 3)
@@ -85,3 +96,48 @@ def test_v4s_rows_go_to_its_pool(ours, theirs):
 def test_other_formats_are_left_to_sglang_though_v4s_rows_would_fit(options, ours, theirs):
     attn.fused_store_cache(values(512), v4_pool("v4").kv_buffer[0], LOC, page_size=PAGE_SIZE, **options)
     assert (ours, theirs) == ({}, {"run": 1})
+
+
+def norm_rope_store(cache, loc, kv, weight, eps, angles, positions, layout="v4", q=None):
+    """As V4's pool does it."""
+    pool = mock.Mock(uniform_fp8=False, swa_page_size=PAGE_SIZE, kv_layout=layout)
+    pool.get_swa_raw_buffer.return_value = cache
+    freqs_cis = torch.complex(*angles.chunk(2, dim=1))
+    store = DeepSeekV4TokenToKVPool.set_swa_key_buffer_radix_fused_norm_rope
+    store(pool, 0, loc, kv, weight, eps, freqs_cis, positions, q)
+
+
+def norm_rope_kernel(cache, loc, kv, weight, eps, angles, positions):
+    """But for the rounding before the quantizer, which is ours."""
+    rows = tail_turned(oracle.rms_norm(kv, eps, weight).double(), positions, angles).bfloat16()
+    write_v4(cache, loc, rows, PAGE_SIZE, pads=False)
+
+
+def norm_rope_arguments(eps=1e-6, index_dtype=torch.int64, dtype=torch.bfloat16):
+    """The row is the end of a wider projection, and a negative slot marks a token outside the window."""
+    kv, weight = values(128 + 512, dtype=dtype)[:, 128:], torch.randn(512, dtype=dtype)
+    return v4_pool("v4").kv_buffer[0], SLOTS.int(), kv, weight, eps, table(), POSITIONS.to(index_dtype)
+
+
+@pytest.mark.parametrize(("eps", "index_dtype"), [(1e-6, torch.int64), (1e-2, torch.int32)])
+def test_v4s_rows_are_normed_and_rotated_on_their_way(eps, index_dtype, ours, theirs):
+    assert_does_as(norm_rope_kernel, norm_rope_store, *norm_rope_arguments(eps, index_dtype))
+    assert (ours, theirs) == ({"latent": 1}, {})
+
+
+@pytest.mark.parametrize(("layout", "dtype"), [("v41", torch.bfloat16), ("v4", torch.float16)], ids=str)
+def test_other_normed_rows_are_left_to_sglang(layout, dtype, ours, theirs):
+    norm_rope_store(*norm_rope_arguments(dtype=dtype), layout)
+    assert (ours, theirs) == ({}, {"forward": 1})
+
+
+def test_a_launch_that_turns_q_too_is_left_to_sglang(ours, theirs):
+    with mock.patch.object(norm_rope, "_is_hip", True):
+        norm_rope_store(*norm_rope_arguments(), q=values(HEADS, 512))
+    assert (ours, theirs) == ({}, {"forward_with_q": 1})
+
+
+def test_real_angles_get_sglangs_error():
+    cache, loc, kv, weight, eps, angles, positions = norm_rope_arguments()
+    with pytest.raises(RuntimeError, match="complex"):
+        norm_rope.fused_k_norm_rope_flashmla(kv, weight, eps, angles, positions, loc, cache, PAGE_SIZE)
