@@ -66,13 +66,15 @@ def test_two_rows_far_apart(geometry, stride):
         if rows.dtype is not torch.bfloat16:
             return rows
         used[0] += 2048
-        return arena.as_strided(rows.shape, (stride, *rows.stride()[1:]), used[0]).copy_(rows)
+        strides = stride // (len(rows) - 1), *rows.stride()[1:]  # of several experts, the first and the last
+        return arena.as_strided(rows.shape, strides, used[0]).copy_(rows)
 
     arguments = enlarge(call, spread)
     call.op.execute(**arguments)
+    written = {name: tensor.clone() for name, tensor in arguments.items() if "out" in name or "cache" in name}
     call.check()
-    for name in arguments.keys() & {"q_out", "k_out", "out"}:
-        assert_same_bits(arguments[name], call.arguments[name])
+    for name, tensor in written.items():
+        assert_same_bits(tensor, call.arguments[name])
 
 
 def test_two_sequences_far_apart():
