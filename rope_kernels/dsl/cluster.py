@@ -20,13 +20,14 @@ class ClusterSum:
             self.shared = cute.make_tensor(cute.arch.alloc_smem(Float32, blocks * sums, 16), (blocks, sums))
             # It counts the bytes that arrive. The cluster's own barrier would need a fence as far as L2.
             self.arrivals = cute.arch.alloc_smem(Int64, 1, 8)
-            when(cute.arch.thread_idx()[0] == 0, self._expect)
+            when(cute.arch.thread_idx()[0] == 0, self._start)
             cute.arch.cluster_arrive_relaxed()
 
-    def join(self) -> None:
-        """Wait until the other blocks can receive."""
+    def join(self, is_first: Condition) -> None:
+        """Wait until the other blocks can receive. One thread of each block is the first."""
         if self.blocks > 1:
             cute.arch.cluster_wait()
+            when(is_first, lambda: cute.arch.mbarrier_arrive_and_expect_tx(self.arrivals, 4 * self.blocks * self.sums))
 
     def __call__(self, value: Float32, which: Uint32, lane: Uint32, exists: Condition) -> Float32:
         """A thread that does not exist is past the last sum, and gets that of `which`."""
@@ -43,9 +44,8 @@ class ClusterSum:
             level = [left + right for left, right in zip(level[::2], level[1::2], strict=True)]
         return level[0]
 
-    def _expect(self) -> None:
+    def _start(self) -> None:
         cute.arch.mbarrier_init(self.arrivals, 1)
-        cute.arch.mbarrier_arrive_and_expect_tx(self.arrivals, 4 * self.blocks * self.sums)
         cute.arch.mbarrier_init_fence()
 
     def _send(self, place: Any, block: Uint32, value: Float32, condition: Condition) -> None:

@@ -50,7 +50,7 @@ class ProjectionKernel(Kernel):
 
     def _finish(self, arguments: Any, product: Product, squares: ClusterSum, thread: Uint32, tokens: Uint32) -> None:
         """A spare thread keeps to the barriers. It loads what the first one does, and stores nothing."""
-        squares.join()
+        squares.join(thread == 0)
         token, lane = thread // self.tiling.lanes, thread % self.tiling.lanes
         tile = product.first_lane + lane
         has_token, has_tile = token < tokens, tile < self.tiles.outputs.lanes

@@ -7,8 +7,7 @@ import pytest
 import torch
 
 import rope_kernels as rk
-from tests.ops.projection.geometries import BRANCHES, MODELS, SMALL
-from tests.ops.test_compile import stack_bytes
+from tests.ops.projection.geometries import MODELS, SMALL
 from tests.ops.test_errors import assert_refused, warm_call
 from tests.ops.test_gpu_contract import PROMISES
 from tests.support import contract
@@ -130,23 +129,6 @@ def test_it_traces_as_one_launch(geometry, dynamic, functionalization, device):
 
     code = assert_as_eager(lambda arguments: op.execute(**arguments), make, dynamic)
     assert_no_copy(code)
-
-
-@over("geometry", MODELS | {name: BRANCHES[name] for name in ("plain-unaligned", "odd", "mrope", "1024")})
-@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
-def test_it_compiles(geometry, arch):
-    for artifact in geometry.construct().compile(arch):
-        assert "mma.sync" in artifact.ptx
-        assert ".nc" not in artifact.ptx
-        assert arch != "sm_90a" or stack_bytes(artifact.cubin) == 0
-
-
-def test_only_a_wide_norm_needs_sm_90():
-    assert GATED.construct().compile("sm_80")
-    with pytest.raises(
-        rk.NotServedError, match="a projection with a norm over this head_dim needs sm_90 or later, got sm_89"
-    ):
-        PROLOGUE.construct().compile("sm_89")
 
 
 @pytest.mark.gpu

@@ -1,0 +1,25 @@
+"""Projections compile without a GPU."""
+
+import pytest
+
+import rope_kernels as rk
+from tests.ops.projection.geometries import BRANCHES, MODELS, SMALL
+from tests.ops.test_compile import stack_bytes
+from tests.support.parameters import over
+
+
+@over("geometry", MODELS | {name: BRANCHES[name] for name in ("plain-unaligned", "odd", "mrope", "1024")})
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+def test_it_compiles(geometry, arch):
+    for artifact in geometry.construct().compile(arch):
+        assert "mma.sync" in artifact.ptx
+        assert ".nc" not in artifact.ptx
+        assert arch != "sm_90a" or stack_bytes(artifact.cubin) == 0
+
+
+def test_only_a_wide_norm_needs_sm_90():
+    assert SMALL["gated"].construct().compile("sm_80")
+    with pytest.raises(
+        rk.NotServedError, match="a projection with a norm over this head_dim needs sm_90 or later, got sm_89"
+    ):
+        SMALL["prologue"].construct().compile("sm_89")
