@@ -12,12 +12,13 @@ MAX_TOKENS = 8192
 
 
 class Step(NamedTuple):
-    """One call on fixed buffers. `expected` reads them as they are when it is called."""
+    """One call on fixed buffers. `expected` reads them as they are when it is called. `draw` fills an input."""
 
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
     execute: Callable[[Any], None]
     expected: Callable[[Any], Sequence[Tensor]]
+    draw: Callable[[Tensor], object] = Tensor.normal_
 
 
 class Model(NamedTuple):
@@ -27,6 +28,7 @@ class Model(NamedTuple):
     construct: Callable[[], rk.Forward]
     step: Callable[[int, str], Step]
     exact: bool
+    most_tokens: int = MAX_TOKENS
 
 
 def _empty(device: str, *shape: int) -> Tensor:
@@ -153,6 +155,20 @@ def _deepseek_attention(tokens: int, device: str) -> Step:
     )
 
 
+def _qwen_gate_and_up(tokens: int, device: str) -> Step:
+    x, weight, out = _empty(device, tokens, 1024), _empty(device, 2 * 3072, 1024), _empty(device, tokens, 3072)
+
+    def expected(_: Any) -> Sequence[Tensor]:
+        gate, up = (x.double() @ weight.double().T).bfloat16().double().chunk(2, dim=1)
+        return [torch.nn.functional.silu(gate) * up]
+
+    def draw(tensor: Tensor) -> None:
+        """Quarters, whose sums are exact in any order."""
+        tensor.random_(-2, 3).div_(4)
+
+    return Step([x, weight], [out], lambda op: op.execute(x, weight, out=out), expected, draw)
+
+
 _LLAMA = rk.Frequencies(500_000.0, rk.Llama3(factor=8, original_max_positions=8192))
 _COMPRESSED = rk.Frequencies(160_000.0, rk.YaRN(factor=16, original_max_positions=65_536, amplitude=1.0))
 _DEEPSEEK = rk.Frequencies(10_000.0, rk.YaRN(factor=40, original_max_positions=4096, amplitude=1.0))
@@ -214,5 +230,12 @@ MODELS = [
         ),
         _deepseek_tail_in_fp8,
         exact=True,
+    ),
+    Model(
+        "GEMM + SiLU gate, Qwen3-0.6B",
+        lambda: rk.ProjectionForward(in_features=1024, then=rk.ActivationForward("silu_and_mul", width=3072)),
+        _qwen_gate_and_up,
+        exact=False,
+        most_tokens=16,
     ),
 ]

@@ -45,7 +45,7 @@ def _run_all(device: str) -> bool:
         start = time.perf_counter()
         op = model.construct().prepare(device)
         prepare_seconds = time.perf_counter() - start
-        for tokens in (1, MAX_TOKENS if device == "cuda" else 64):
+        for tokens in (1, min(model.most_tokens, MAX_TOKENS if device == "cuda" else 64)):
             step = model.step(tokens, device)
             microseconds = _time_on_gpu(op, step) if device == "cuda" else _time_on_cpu(op, step)
             matches = _matches(model, op, step)
@@ -93,7 +93,7 @@ def _median_on_new_inputs(step: Step, timed: Callable[[], float]) -> float:
     samples = []
     for _ in range(5):
         for tensor in step.inputs:
-            tensor.normal_()
+            step.draw(tensor)
         for tensor in step.outputs:
             tensor.fill_(torch.nan)
         samples.append(timed())

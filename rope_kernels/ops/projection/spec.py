@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from math import gcd
-from typing import Any
+from typing import Any, NamedTuple
 
 from rope_kernels.ops.activation.spec import ActivationSpec
 from rope_kernels.ops.fused.spec import FusedSpec
@@ -17,12 +17,26 @@ RUN_COLUMNS = 64
 MULTIPLYING_WARPS, MAX_CLUSTER = 8, 8
 # The products that a thread of the epilogue takes, where the geometry allows.
 EPILOGUE_VALUES = 8
-# For each limit on the tokens, the rows of a block and the depth to try, best first. Measured on an H100.
-SHAPES = {8: [(16, 4), (32, 2)], 16: [(16, 4), (16, 2), (32, 2)], MAX_TOKENS: [(16, 2)]}
 # An H100's. A cluster lies within one part of the GPU, so clusters leave some unused.
 SMS, CLUSTERED_SMS = 132, 120
 # In each of an SM's four schedulers.
 REGISTERS_PER_LANE = 512
+
+
+class Shape(NamedTuple):
+    """A block's weight rows and its depth. It may be best only `alone` on its SM."""
+
+    rows: int
+    depth: int
+    alone: bool = False
+
+
+# For each limit on the tokens, best first. Measured on an H100.
+SHAPES = {
+    8: [Shape(16, 4), Shape(32, 2)],
+    16: [Shape(16, 4), Shape(16, 2), Shape(32, 2)],
+    MAX_TOKENS: [Shape(16, 2, alone=True), Shape(32, 2), Shape(16, 2)],
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,22 +70,22 @@ class ProjectionSpec(Spec):
     def splits(self) -> int:
         """The warps that share a row's columns. It fixes the order of the sum, so no tiling may change it."""
         outputs = self.outputs
-        row_groups = ceil_div(outputs.fewest_lanes * outputs.values, 2 * MMA_ROWS)
-        return min(MULTIPLYING_WARPS // row_groups, ceil_div(self.in_features, RUN_COLUMNS))
+        fewest_rows, tiles = outputs.fewest_lanes * outputs.values, outputs.lanes * outputs.values / MMA_ROWS
+        # With all the tokens an SM holds two blocks, or three of half as many warps. Those can save a second wave.
+        is_halved = fewest_rows <= MMA_ROWS and 2 * self._sms < tiles <= 3 * self._sms
+        warps = MULTIPLYING_WARPS // (2 if is_halved else ceil_div(fewest_rows, 2 * MMA_ROWS))
+        return min(warps, ceil_div(self.in_features, RUN_COLUMNS))
+
+    @property
+    def _sms(self) -> int:
+        outputs = self.outputs
+        return CLUSTERED_SMS if outputs.summed_lanes * outputs.values > MMA_ROWS else SMS
 
     def tiles(self, tiling: Any) -> "ProjectionTiles":
         return ProjectionTiles(self, tiling)
 
     def tilings(self) -> tuple[Tiling, ...]:
-        """The first shape that fits in one wave, since a few late blocks would take as long again as the others."""
-        chosen = []
-        for tokens, shapes in SHAPES.items():
-            tilings = [self._tiling(tokens, *shape) for shape in shapes]
-            fitting = [
-                each for each in tilings if self.tiles(each).sms <= (SMS if each.cluster == 1 else CLUSTERED_SMS)
-            ]
-            chosen.append(fitting[0] if fitting else tilings[0 if tilings[0].cluster == 1 else -1])
-        return tuple(chosen)
+        return tuple(self._first_that_fits(tokens, shapes) for tokens, shapes in SHAPES.items())
 
     def unused(self) -> set[str]:
         return self.then.unused() | (set() if self.has_bias else {"bias"})
@@ -83,6 +97,15 @@ class ProjectionSpec(Spec):
         from rope_kernels.ops.projection.kernel import ProjectionKernel
 
         return ProjectionKernel
+
+    def _first_that_fits(self, tokens: int, shapes: list[Shape]) -> Tiling:
+        """In one wave, since a few late blocks would take as long again as all the others."""
+        tilings = [self._tiling(tokens, shape.rows, shape.depth) for shape in shapes]
+        for shape, tiling in zip(shapes, tilings, strict=True):
+            tiles = self.tiles(tiling)
+            if tiles.blocks <= self._sms * (1 if shape.alone else tiles.resident_blocks):
+                return tiling
+        return tilings[0 if tilings[0].cluster == 1 else -1]
 
     def _tiling(self, tokens: int, rows: int, depth: int) -> Tiling:
         outputs = self.outputs
@@ -149,7 +172,6 @@ class ProjectionTiles:
 
     Attributes:
         resident_blocks: How many fit in an SM's registers, by an estimate that the compiler is then held to.
-        sms: How many the launch fills.
     """
 
     bytes_read = bytes_written = 0  # the schedule has no choice to make
@@ -164,8 +186,8 @@ class ProjectionTiles:
 
         warps = 4 * (REGISTERS_PER_LANE // _registers(tiling.depth, tiling.repeat, tiling.tokens, self.outputs.values))
         self.resident_blocks = max(1, warps * WARP // self.threads)
-        blocks = ceil_div(self.outputs.lanes, tiling.lanes)
-        self.sms, self.threads_per_token = blocks / self.resident_blocks, blocks * self.threads
+        self.blocks = ceil_div(self.outputs.lanes, tiling.lanes)
+        self.threads_per_token = self.blocks * self.threads
 
 
 def _registers(depth: int, repeat: int, tokens: int, values: int) -> int:
