@@ -20,6 +20,10 @@ from rope_kernels.tiling import WARP, HeadTiles
 class LatentKernel(Kernel):
     name = "latent"
 
+    def bounds(self) -> dict[str, Any]:
+        """On the targets with FP4, an assembler that is left to choose spills registers to fit a third block."""
+        return super().bounds() | ({"min_blocks_per_mp": 1} if self.has_fp4 else {})
+
     @cute.jit
     def work(self, arguments: Any, thread: Thread) -> None:
         if thread.tile < self.tiles.row_threads:
