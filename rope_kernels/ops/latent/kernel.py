@@ -8,7 +8,6 @@ from rope_kernels.dsl.angles import AngleReader
 from rope_kernels.dsl.fragments import floats, round_into
 from rope_kernels.dsl.heads import Cell, converted, head_address
 from rope_kernels.dsl.kernel import Kernel, Thread
-from rope_kernels.dsl.memory import offset
 from rope_kernels.dsl.norm import normalize, over_lanes
 from rope_kernels.dsl.quantizers import read_scale
 from rope_kernels.dsl.rotation import rotate
@@ -74,7 +73,7 @@ class LatentKernel(Kernel):
         weights = [Cell(cell.tiles, cell.index, spec.dtype) for cell in normed if spec.norm]
 
         # Set up while the previous kernel still runs.
-        sources = [_row_address(rows, token) for rows in (arguments.latent, arguments.k_pe)]
+        sources = [head_address(rows, token, 0) for rows in (arguments.latent, arguments.k_pe)]
         inputs = [(cell, address) for cells, address in zip((latent, k_pe), sources, strict=True) for cell in cells]
         inputs += [(cell, arguments.weight.address + self._start(cell) * cell.itemsize) for cell in weights]
         for cell, address in inputs[: len(latent + k_pe)]:
@@ -103,7 +102,7 @@ class LatentKernel(Kernel):
         writer.store(latent, k_pe)
         for cells, out in zip((latent, k_pe), (arguments.latent_out, arguments.k_pe_out), strict=True):
             for cell in cells if spec.has_row_outputs else ():
-                cell.store(_row_address(out, token), out.address != 0)
+                cell.store(head_address(out, token, 0), out.address != 0)
 
     def _start(self, cell: Cell) -> int:
         """Where in the row this cell's tensor begins."""
@@ -111,7 +110,3 @@ class LatentKernel(Kernel):
 
     def _cells(self, tiles: HeadTiles, thread: Thread) -> list[Cell]:
         return [Cell(tiles, index, self.spec.dtype) for index in tiles.locate(thread.tile)[2]]
-
-
-def _row_address(rows: Any, token: Index) -> Index:
-    return offset(rows.address, (token, rows.token_stride))
