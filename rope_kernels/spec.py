@@ -43,9 +43,9 @@ class Tiling:
         vector: Elements in one memory access.
         repeat: Heads that share one read of the angles, or vectors of an activation.
         capacity: The most threads for each SM that it serves, or None for the tiling of the largest launches.
-        guess: Read the positions before the previous kernel ends, and confirm them after.
         late_release: Release the next kernel once the positions have been asked for, and not straight after the wait.
         threads: The size of a block, or None for the schedule to choose.
+        together: How many blocks of that size an SM must hold. It limits their registers.
         resident: The most threads for each SM that a launch has, where each loops over the work.
         tokens: The most tokens that it serves, where every block works on all of them.
         cluster: The neighbouring blocks that can read each other's shared memory.
@@ -54,9 +54,9 @@ class Tiling:
     vector: int
     repeat: int = 1
     capacity: int | None = None
-    guess: bool = False
     late_release: bool = False
     threads: int | None = None
+    together: int | None = None
     resident: int | None = None
     tokens: int | None = None
     cluster: int = 1

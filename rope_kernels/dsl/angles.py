@@ -1,18 +1,16 @@
 """Finds and loads the cosines and sines of one thread's pairs."""
 
-from functools import reduce
-from operator import or_
 from typing import Any, NamedTuple
 
 from cutlass import Float32, Int64, Uint32
 
 from rope_kernels.dsl.fragments import Fragment, floats, fragment
-from rope_kernels.dsl.indices import guess_index, index_address, read_index, within
+from rope_kernels.dsl.indices import index_address, read_index, within
 from rope_kernels.dsl.kernel import Thread
 from rope_kernels.dsl.memory import load, offset, prefetch
 from rope_kernels.dsl.pdl import Handshake
 from rope_kernels.dsl.rotation import Turn
-from rope_kernels.dsl.select import Condition, both, pick, when
+from rope_kernels.dsl.select import Condition, both, pick
 from rope_kernels.spec import Angles, Index
 from rope_kernels.tiling import HeadTiles
 
@@ -29,16 +27,11 @@ class Source(NamedTuple):
 class AngleReader:
     """Construct it before the PDL wait, and call `read` after the wait and the thread's other loads.
 
-    Reading a position and then its table row is two trips to L2, which is most of a decode launch. With a guess of
-    the position from before the wait, both trips start together, and only a wrong guess makes a second one.
-
     Attributes:
         addresses: Those that can be computed before the wait.
     """
 
-    def __init__(
-        self, angles: Angles, tiles: HeadTiles, arguments: Any, thread: Thread, cells: list[Index], guess: bool
-    ) -> None:
+    def __init__(self, angles: Angles, tiles: HeadTiles, arguments: Any, thread: Thread, cells: list[Index]) -> None:
         self.angles, self.tiles, self.arguments, self.token, self.cells = angles, tiles, arguments, thread.token, cells
         self.pairs = tiles.cell_size // 2
         if not tiles.rotating_cells:
@@ -49,12 +42,11 @@ class AngleReader:
         self.fragments = [
             [[fragment(angles.dtype, self.width * len(run)) for _ in range(parts)] for run in self.runs] for _ in cells
         ]
-        self.guess = [guess_index(arguments.positions, self.token, axis) for axis in range(angles.axes) if guess]
-        if angles.axes and not guess:
+        if angles.axes:
             positions = arguments.positions
             self.addresses = [index_address(positions, self.token), positions.itemsize, *arguments.table]
             return
-        known = [(address, exists) for parts, exists in self._sources(self.guess) for address, _ in parts]
+        known = [(address, exists) for parts, exists in self._sources([]) for address, _ in parts]
         self.addresses = [address for address, _ in known]
         for address, exists in known:
             prefetch(address, both(thread.prefetches, exists))
@@ -65,16 +57,10 @@ class AngleReader:
             handshake.release()
             return False, [[] for _ in self.cells]
         positions = [read_index(self.arguments.positions, self.token, axis) for axis in range(self.angles.axes)]
-        if self.guess:
-            self._load(self.guess)
+        if positions:
             handshake.release()
-            wrong = [guess != position for guess, position in zip(self.guess, positions, strict=True)]
-            when(reduce(or_, wrong), lambda: self._load(positions))
-        else:
-            if positions:
-                handshake.release()
-            self._load(positions)
-            handshake.release()
+        self._load(positions)
+        handshake.release()
         turns = both(*(position >= 0 for position in positions))
         return turns, [self._unpack(runs) for runs in self.fragments]
 

@@ -49,7 +49,11 @@ class Kernel:
 
     def bounds(self) -> dict[str, Any]:
         """What limits a thread's registers."""
-        return {"max_number_threads": (MAX_THREADS, 1, 1)}
+        threads, together = self.tiling.threads, self.tiling.together
+        if not together:
+            return {"max_number_threads": (MAX_THREADS, 1, 1)}
+        # The carveout has no effect on the code. Without one, the DSL would ask a driver for it.
+        return {"max_number_threads": (threads, 1, 1), "min_blocks_per_mp": together, "preferred_smem_carveout": 50}
 
     @cute.kernel
     def kernel(self, tokens: Index, prefetching: Index, words: Any) -> None:
@@ -63,9 +67,7 @@ class Kernel:
         place = [self.index_type(Uint32(value)) for value in (block, thread, threads)]
         token, tile = locate(place[0], place[1], place[2], self.tiles.threads_per_token)
         if token < tokens:
-            # A tiling that guesses is short of time before the wait, and a prefetch costs it more than it saves.
-            prefetches = False if self.tiling.guess else block < prefetching
-            self.work(arguments, Thread(token, Uint32(tile), prefetches, tokens))
+            self.work(arguments, Thread(token, Uint32(tile), block < prefetching, tokens))
 
     def work(self, arguments: Any, thread: Thread) -> None:
         raise NotImplementedError

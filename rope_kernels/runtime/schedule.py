@@ -13,11 +13,11 @@ MAX_BLOCKS = 2**31 - 1
 # One warp for each of an SM's schedulers. Smaller blocks finish no sooner, and take longer to hand out.
 MIN_THREADS = 128
 # A block is handed out every 1.2 ns or so. Past a few an SM, each must move this much to keep the memory busy.
-FEW_BLOCKS_PER_SM, MIN_BLOCK_BYTES = 5, 8 * 1024
+FEW_BLOCKS_PER_SM, MIN_BLOCK_BYTES = 4, 8 * 1024
 # About what memory can deliver while the previous kernel drains. More only burdens L2 when the input is already there.
 PREFETCH_BYTES_PER_SM = 24 * 1024
 # A launch this far beyond L2's size finds little of its input there, so all its blocks prefetch.
-UNCACHED_BYTES_PER_SM = 1024 * 1024
+UNCACHED_BYTES_PER_SM = 704 * 1024
 
 
 class Schedule(NamedTuple):

@@ -41,12 +41,15 @@ def compiled(geometry, arch):
     ("arch", "alignment", "bits"), [("sm_90a", 16, 128), ("sm_100a", 16, 128), ("sm_100a", 32, 256)]
 )
 def test_wide_accesses(geometry, arch, alignment, bits):
-    variants = compiled(geometry.but(alignment=alignment), arch)
+    """Small launches may spread over more threads, with shorter vectors. The largest never do."""
+    geometry = geometry.but(alignment=alignment)
+    variants, op = compiled(geometry, arch), geometry.construct()
+    specs = [op._spec(alignment, mode) for mode in op._modes()]
+    vectors = [8 * spec.dtype.itemsize * tiling.vector for spec in specs for tiling in spec.tilings()]
     for instruction in ("ld", "st"):
         widths = [widest(ptx, instruction) for ptx in variants]
-        assert max(widths) == bits
-        # An activation's small launches spread over more threads, with narrower accesses.
-        assert min(widths) == bits or "name" in geometry.options
+        assert max(widths) == widths[-1] == bits
+        assert all(width >= vector for width, vector in zip(widths, vectors, strict=True))
 
 
 @over("geometry", NARROW)
@@ -95,11 +98,11 @@ def test_other_architectures(geometry, arch, pdl):
 
 
 @over("geometry", WIDE)
-def test_only_a_guess_is_read_before_the_pdl_wait(geometry):
+def test_nothing_is_read_before_the_pdl_wait(geometry):
     for ptx in compiled(geometry, "sm_90a"):
         before, after = ptx.split("griddepcontrol.wait")
         assert "griddepcontrol.launch_dependents" in after
-        assert not re.search(r"\b(ld|st)\.global", before)
+        assert not re.search(r"\b(ld|st)\.(global|relaxed)", before)
         assert ".nc" not in ptx
 
 

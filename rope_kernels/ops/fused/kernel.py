@@ -63,7 +63,7 @@ class FusedKernel(Kernel):
         # Set up while the previous kernel still runs.
         inputs = self.inputs(arguments, thread, tensor, heads, cells)
         targets = [head_address(target, thread.token, head) for head, _ in heads]
-        reader = AngleReader(spec.angles, tiles, arguments, thread, indices, self.tiling.guess)
+        reader = AngleReader(spec.angles, tiles, arguments, thread, indices)
         row, scales = CacheRow(spec, arguments, tensor), HeadScales(spec, arguments, tensor, heads)
         self.handshake.wait(*inputs.addresses, *targets, *weight, *reader.addresses, *row.addresses)
 

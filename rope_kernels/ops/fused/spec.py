@@ -1,6 +1,6 @@
 """What the fused kernel computes, and how its threads share that."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd
 from typing import Any
 
@@ -44,8 +44,11 @@ class FusedSpec(RopeSpec):
         vector = self.widest_vector
         registers = self.tiles(Tiling(vector)).bytes_read // min(4, vector * self.dtype.itemsize)
         most = max(1, min(4, self.q_heads, 32 // registers))
-        middle = [Tiling(vector, repeat=2, capacity=2048)] if most > 2 else []
-        return Tiling(vector, capacity=600, late_release=True), *middle, Tiling(vector, repeat=most)
+        middle = Tiling(vector, repeat=2, capacity=3000)
+        if self._is_lean:  # a sixth block saves a wave
+            middle = replace(middle, threads=128, together=6)
+        small, large = Tiling(vector, capacity=768, late_release=True), Tiling(vector, repeat=most)
+        return (small, middle, large) if most > 2 else (small, large)
 
     def unused(self) -> set[str]:
         return {
@@ -61,3 +64,9 @@ class FusedSpec(RopeSpec):
         from rope_kernels.ops.fused.kernel import FusedKernel
 
         return FusedKernel
+
+    @property
+    def _is_lean(self) -> bool:
+        """Whether two heads fit in 80 registers. Each further option needs some of its own."""
+        is_whole = self.rotation.rotary_dim == self.rotation.head_dim == self.v_head_dim
+        return is_whole and self.widest_vector == 8 and self.angles.axes == 1 and not self.needs_fp8()

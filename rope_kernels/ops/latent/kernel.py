@@ -46,7 +46,7 @@ class LatentKernel(Kernel):
         targets = [head_address(arguments.q_out, thread.token, h) + start * spec.q_dtype.itemsize for h, _ in heads]
         for cell, address in zip(cells, sources, strict=True):
             cell.prefetch(address, thread.prefetches)
-        reader = AngleReader(spec.angles, tiles, arguments, thread, [index], self.tiling.guess)
+        reader = AngleReader(spec.angles, tiles, arguments, thread, [index])
         self.handshake.wait(*sources, *targets, *reader.addresses)
 
         # Load.
@@ -79,7 +79,7 @@ class LatentKernel(Kernel):
         for cell, address in inputs[: len(latent + k_pe)]:
             cell.prefetch(address, thread.prefetches)
         indices = [cell.index for cell in k_pe]
-        reader = AngleReader(spec.angles, self.tiles.k_pe, arguments, thread, indices, self.tiling.guess)
+        reader = AngleReader(spec.angles, self.tiles.k_pe, arguments, thread, indices)
         writer = RowWriter(spec, arguments, token)
         self.handshake.wait(*[address for _, address in inputs], *reader.addresses, *writer.addresses)
 

@@ -100,7 +100,7 @@ class LatentSpec(RopeSpec):
     def tilings(self) -> tuple[Tiling, ...]:
         """They differ in Q's share alone, since the row's fixes the order of the norm's sum."""
         plain = Tiling(self.widest_vector, late_release=True)
-        small = replace(plain, capacity=300, guess=bool(self.norm) and self.angles.axes == 1)
+        small = replace(plain, capacity=300)
         if not self.q_heads:  # a few rows are all latency, and finish sooner when they spread over more SMs
             return replace(small, capacity=32, threads=2 * WARP), plain
         if self.q_heads <= 2:

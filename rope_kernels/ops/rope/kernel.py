@@ -50,4 +50,4 @@ class RopeKernel(Kernel):
             cell.store(address, turns if spec.in_place else turns | (source.address != target.address))
 
     def angle_reader(self, arguments: Any, thread: Thread, cell: Index) -> Any:
-        return AngleReader(self.spec.angles, self.tiles, arguments, thread, [cell], self.tiling.guess)
+        return AngleReader(self.spec.angles, self.tiles, arguments, thread, [cell])

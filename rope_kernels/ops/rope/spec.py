@@ -7,9 +7,6 @@ from typing import Any
 from rope_kernels.spec import Angles, Rotation, Spec, Tiling
 from rope_kernels.tiling import HeadTiles
 
-# Up to here a rotation waits on latency, and a guess of the positions saves it a trip. Measured on an H100.
-GUESSING_THREADS_PER_SM = 800
-
 
 @dataclass(frozen=True)
 class RopeSpec(Spec):
@@ -51,11 +48,14 @@ class RopeSpec(Spec):
         if not self.angles.axes:
             return (plain,)
         single = self.tiles(plain)
-        # A guess repays its own load only with two chunks a thread, and it doubles the code of the angles' loads.
-        if single.chunks_per_cell == 2 and len(self.angles.runs(single.cell_size // 2)) <= 2:
-            return replace(plain, capacity=GUESSING_THREADS_PER_SM, guess=True), plain
-        # In a narrow head, two heads a thread share one read of the angles.
-        if single.chunks_per_cell == 1 and single.lanes <= 8 and self.q_heads > 1:
+        # A small launch waits on latency. Short vectors give it more threads, each with less code to fetch.
+        if single.chunks_per_cell == 2 and plain.vector * self.dtype.itemsize >= 16:
+            short = replace(plain, vector=8 // self.dtype.itemsize)
+            if len(self.angles.runs(single.cell_size // 2)) > 2:  # scattered angles are worth sharing
+                return replace(short, capacity=400), replace(plain, repeat=min(4, self.q_heads))
+            return replace(short, capacity=2600), plain
+        # Two heads a thread share one read of the angles, if they are narrow or fill a warp evenly.
+        if single.chunks_per_cell == 1 and (single.lanes <= 8 or single.lanes == 16) and self.q_heads > 1:
             return replace(plain, capacity=2048), replace(plain, repeat=2)
         return (plain,)
 

@@ -40,7 +40,7 @@ class QuantizedTailKernel(Kernel):
         places = [scales.address(column) for column in columns if scales]
         for source, (_, exists) in zip(sources, heads, strict=True):
             prefetch(source, both(thread.prefetches, exists))
-        reader = AngleReader(spec.angles, tiles, arguments, thread, cells, self.tiling.guess)
+        reader = AngleReader(spec.angles, tiles, arguments, thread, cells)
         self.handshake.wait(*sources, *targets, *places, *reader.addresses)
 
         # Load.

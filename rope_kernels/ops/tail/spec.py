@@ -34,9 +34,10 @@ class QuantizedTailSpec(RopeSpec):
         return TailTiles(self, tiling)
 
     def tilings(self) -> tuple[Tiling, ...]:
-        """Short vectors and a guess of the positions, then the widest, then two heads for one read of the angles."""
+        """Short vectors, then the widest, then two heads for one read of the angles."""
         by_position, vector = bool(self.angles.axes), self.widest_vector
-        small, wide = Tiling(min(vector, 4), capacity=200, guess=by_position), Tiling(vector, late_release=by_position)
+        wide = Tiling(vector, late_release=by_position)
+        small = replace(wide, vector=min(vector, 4), capacity=200)
         return (small, wide) if self.q_heads == 1 else (small, replace(wide, capacity=2048), replace(wide, repeat=2))
 
     def unused(self) -> set[str]:
