@@ -9,7 +9,7 @@ from tests.support.calls import IN_PLACE, OUT_OF_PLACE, OWN_TABLE
 from tests.support.geometries import COLUMNS, FORMATS, MXFP8, activation, fused, latent, rope, tail, vision
 from tests.support.memory import assert_same_bits
 from tests.support.parameters import over
-from tests.support.schedules import forced
+from tests.support.schedules import crowded, forced
 
 GEOMETRIES = {
     "rope-72": rope(3, 1, 72),
@@ -84,6 +84,9 @@ def test_every_variant_of_a_projection(geometry):
     for tokens in (3, 11, 29):
         call = geometry.call(tokens, "cpu")
         call.check(lambda call=call: run_on_gpu(geometry, call))
+    with crowded():
+        call = geometry.call(29, "cpu")
+        call.check(lambda: run_on_gpu(geometry, call))
 
 
 def run_on_gpu(geometry, call):

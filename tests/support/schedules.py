@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 from unittest import mock
 
+from rope_kernels.ops.projection import spec as projection_spec
 from rope_kernels.runtime import schedule
 
 THREADS = 96  # never chosen, since it is no power of two
@@ -21,3 +22,8 @@ def forced(tiling):
     with mock.patch.object(schedule, "schedule", side_effect=choose) as chosen:
         yield
     chosen.assert_called()
+
+
+def crowded():
+    """A projection that the block prepares gets the shapes of a weight too large for one wave."""
+    return mock.patch.multiple(projection_spec, SMS=0, CLUSTERED_SMS=0)

@@ -1,4 +1,4 @@
-"""A projection: some warps multiply, and the others run the stand-alone op's own kernel on the products."""
+"""A projection: a GEMM, whose epilogue is the stand-alone op's own kernel."""
 
 from typing import Any
 
@@ -14,7 +14,6 @@ from rope_kernels.ops.fused.kernel import FusedKernel
 from rope_kernels.ops.fused.spec import FusedSpec
 from rope_kernels.ops.projection.product import Product
 from rope_kernels.spec import Index, Tiling
-from rope_kernels.tiling import WARP
 
 
 class ProjectionKernel(Kernel):
@@ -29,11 +28,6 @@ class ProjectionKernel(Kernel):
     def name(self) -> str:
         return f"projection_{self.epilogue.name}"
 
-    def bounds(self) -> dict[str, Any]:
-        """The carveout has no effect on the code. Without one, the DSL would ask a driver for it."""
-        threads, blocks = (self.tiles.threads, 1, 1), self.tiles.resident_blocks
-        return {"max_number_threads": threads, "min_blocks_per_mp": blocks, "preferred_smem_carveout": 50}
-
     @cute.jit
     def distribute(self, arguments: Any, tokens: Index, prefetching: Index) -> None:
         tiling, thread = self.tiling, Uint32(cute.arch.thread_idx()[0])
@@ -41,8 +35,8 @@ class ProjectionKernel(Kernel):
         squares = ClusterSum(tiling.cluster, min(tiling.lanes, self.tiles.outputs.summed_lanes), tiling.tokens)
         if thread < self.tiles.multiplying_threads:
             self._multiply(product, thread, Uint32(tokens))
-        else:
-            self._finish(arguments, product, squares, thread - self.tiles.multiplying_threads, Uint32(tokens))
+        if thread >= self.tiles.first_finisher:
+            self._finish(arguments, product, squares, thread - self.tiles.first_finisher, Uint32(tokens))
 
     def _multiply(self, product: Product, thread: Uint32, tokens: Uint32) -> None:
         """Apart from `distribute`, where the DSL would take a call on `product` for a change to it."""
@@ -64,8 +58,8 @@ class Products:
 
     def __init__(self, product: Product, squares: ClusterSum, token: Uint32, lane: Uint32) -> None:
         self.product, self.squares, self.lane = product, squares, lane
-        tiling = product.tiling
-        self.has_sums = tiling.lanes * tiling.tokens % WARP == 0 or token < tiling.tokens
+        tiling, tiles = product.tiling, product.tiles
+        self.has_sums = tiling.lanes * tiling.tokens == tiles.threads - tiles.first_finisher or token < tiling.tokens
         self.token = where(self.has_sums, token, Uint32(0))
         self.addresses: list[Index] = []
 

@@ -4,7 +4,7 @@ from math import gcd
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Float32, Uint32, const_expr, cute
+from cutlass import Float32, Uint32, Uint64, const_expr, cute
 
 from rope_kernels.dsl.fragments import Fragment, floats, fragment
 from rope_kernels.dsl.memory import load, load_once, offset, prefetch_run
@@ -28,6 +28,23 @@ class Row(NamedTuple):
 
     def at(self, column: Index, inside: Condition = True) -> "Row":
         return Row(offset(self.address, (column, ITEMSIZE)), both(self.exists, inside))
+
+
+class Cursors:
+    """Rows that a loop moves along. The compiler would keep each one's start and its place, in twice the registers."""
+
+    def __init__(self, rows: list[Row]) -> None:
+        self.rows, self.addresses = rows, cute.make_rmem_tensor(len(rows), Uint64)
+        for place, row in enumerate(rows):
+            self.addresses[place] = row.address
+
+    def advance(self, columns: int) -> list[Row]:
+        """Returns where they were."""
+        rows = [Row(self.addresses[place], row.exists) for place, row in enumerate(self.rows)]
+        add = f"add.u64 {{$w0}}, {{$r0}}, {columns * ITEMSIZE};"
+        for place, row in enumerate(rows):
+            self.addresses[place] = cute.arch.inline_ptx(add, write_only_types=[Uint64], read_only_args=[row.address])
+        return rows
 
 
 class Product:
@@ -59,12 +76,14 @@ class Product:
 
         # Multiply, in rounds that take as many columns from each split.
         sums = [[_zeros(DType.FP32, 4) for _ in xs] for _ in range(tiling.repeat)]
+        cursors = Cursors(weights + xs)
         for turn in cutlass.range(ceil_div(spec.in_features, self.span), unroll=1):
-            self._round(sums, weights, xs, turn * self.span, column)
+            self._round(sums, cursors, turn * self.span + column)
 
-        # Hand the sums over.
+        # Hand the sums over. A warp that takes them itself must reach the barrier only once.
         self._store(sums, first_row, 2 * quarter, split)
-        cute.arch.barrier_arrive(barrier_id=HAND_OVER, number_of_threads=self.tiles.threads)
+        if const_expr(not tiling.in_turn):
+            cute.arch.barrier_arrive(barrier_id=HAND_OVER, number_of_threads=self.tiles.threads)
 
     def load_bias(self, lane: Uint32) -> list[Fragment]:
         biases = [_zeros(self.spec.dtype, 1) for _ in range(self.tiles.outputs.values) if self.spec.has_bias]
@@ -101,16 +120,14 @@ class Product:
         row, size = self._weight(place), min(PREFETCH_BYTES, ITEMSIZE * self.spec.in_features)
         prefetch_run(row.address, size, both(place < self.tiles.rows, row.exists))
 
-    def _round(
-        self, sums: list[list[Fragment]], weights: list[Row], xs: list[Row], start: Index, column: Uint32
-    ) -> None:
-        """Over `span` columns from `start`, with every load on its way before the first is used."""
-        spec, steps = self.spec, []
-        weights, xs = [row.at(start) for row in weights], [row.at(start) for row in xs]
+    def _round(self, sums: list[list[Fragment]], cursors: Cursors, column: Uint32) -> None:
+        """Over the next `span` columns, with every load on its way before the first is used."""
+        spec, steps, rows = self.spec, [], cursors.advance(self.span)
+        weights, xs = rows[: 2 * len(sums)], rows[2 * len(sums) :]
         for step in range(self.tiling.depth):
             runs, within = divmod(step * STEP_COLUMNS, RUN_COLUMNS)
             first = runs * spec.splits * RUN_COLUMNS + within
-            steps.append((first, spec.in_features % self.span == 0 or start + column + first < spec.in_features))
+            steps.append((first, spec.in_features % self.span == 0 or column + first < spec.in_features))
         by_weight = [[self._load(load_once, row.at(*step)) for row in weights] for step in steps]
         by_token = [[self._load(load, row.at(*step)) for row in xs] for step in steps]
         fence()

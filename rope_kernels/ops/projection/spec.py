@@ -24,18 +24,19 @@ REGISTERS_PER_LANE = 512
 
 
 class Shape(NamedTuple):
-    """A block's weight rows and its depth. It may be best only `alone` on its SM."""
+    """A block's weight rows and its depth. It may be best only `alone` on its SM. See `ProjectionTiling`."""
 
     rows: int
     depth: int
     alone: bool = False
+    in_turn: bool = False
 
 
 # For each limit on the tokens, best first. Measured on an H100.
 SHAPES = {
     8: [Shape(16, 4), Shape(32, 2)],
     16: [Shape(16, 4), Shape(16, 2), Shape(32, 2)],
-    MAX_TOKENS: [Shape(16, 2, alone=True), Shape(32, 2), Shape(16, 2)],
+    MAX_TOKENS: [Shape(16, 2, alone=True), Shape(32, 2, alone=True), Shape(16, 2), Shape(32, 2, in_turn=True)],
 }
 
 
@@ -46,10 +47,12 @@ class ProjectionTiling(Tiling):
     Attributes:
         lanes: A block's threads of the epilogue, for each token.
         depth: The steps whose loads are on their way together.
+        in_turn: The warps that multiply then run the epilogue. Its loads start later, but more blocks fit on an SM.
     """
 
     lanes: int
     depth: int
+    in_turn: bool
 
 
 @dataclass(frozen=True)
@@ -100,21 +103,24 @@ class ProjectionSpec(Spec):
 
     def _first_that_fits(self, tokens: int, shapes: list[Shape]) -> Tiling:
         """In one wave, since a few late blocks would take as long again as all the others."""
-        tilings = [self._tiling(tokens, shape.rows, shape.depth) for shape in shapes]
+        tilings = [self._tiling(tokens, shape) for shape in shapes]
         for shape, tiling in zip(shapes, tilings, strict=True):
             tiles = self.tiles(tiling)
             if tiles.blocks <= self._sms * (1 if shape.alone else tiles.resident_blocks):
                 return tiling
-        return tilings[0 if tilings[0].cluster == 1 else -1]
+        return tilings[-1 if shapes[-1].in_turn or tilings[0].cluster > 1 else 0]
 
-    def _tiling(self, tokens: int, rows: int, depth: int) -> Tiling:
-        outputs = self.outputs
+    def _tiling(self, tokens: int, shape: Shape) -> Tiling:
+        outputs, rows = self.outputs, shape.rows
         lanes = min(1 << (ceil_div(rows, outputs.values) - 1).bit_length(), MAX_THREADS // 2 // MAX_TOKENS)
         lanes = max(lanes, outputs.fewest_lanes)
         repeat, cluster = min(2, ceil_div(lanes * outputs.values, MMA_ROWS)), ceil_div(outputs.summed_lanes, lanes)
-        depth = depth if repeat == 1 else 2
-        tiling = ProjectionTiling(outputs.vector, repeat, tokens=tokens, cluster=cluster, lanes=lanes, depth=depth)
-        return replace(tiling, threads=self.tiles(tiling).threads)
+        depth = shape.depth if repeat == 1 else 2
+        tiling = ProjectionTiling(
+            outputs.vector, repeat, tokens=tokens, cluster=cluster, lanes=lanes, depth=depth, in_turn=shape.in_turn
+        )
+        tiles = self.tiles(tiling)
+        return replace(tiling, threads=tiles.threads, together=tiles.resident_blocks)
 
 
 class Outputs:
@@ -168,7 +174,7 @@ class Outputs:
 class ProjectionTiles:
     """A block has the weight rows of `lanes` neighbouring threads of the epilogue, over all the columns and tokens.
 
-    Its first warps multiply, in groups of rows by splits. The others run the epilogue.
+    Its first warps multiply, in groups of rows by splits. Those from thread `first_finisher` run the epilogue.
 
     Attributes:
         resident_blocks: How many fit in an SM's registers, by an estimate that the compiler is then held to.
@@ -182,7 +188,9 @@ class ProjectionTiles:
         self.used_rows, group = tiling.lanes * self.outputs.values, tiling.repeat * MMA_ROWS
         self.rows = ceil_div(self.used_rows, group) * group
         self.multiplying_threads = self.rows // group * spec.splits * WARP
-        self.threads = self.multiplying_threads + ceil_div(tiling.lanes * tiling.tokens, WARP) * WARP
+        self.first_finisher = 0 if tiling.in_turn else self.multiplying_threads
+        finishers = ceil_div(tiling.lanes * tiling.tokens, WARP) * WARP
+        self.threads = max(self.multiplying_threads, self.first_finisher + finishers)
 
         warps = 4 * (REGISTERS_PER_LANE // _registers(tiling.depth, tiling.repeat, tiling.tokens, self.outputs.values))
         self.resident_blocks = max(1, warps * WARP // self.threads)
@@ -194,5 +202,5 @@ def _registers(depth: int, repeat: int, tokens: int, values: int) -> int:
     """With these constants the assembler spills nothing. It allots registers in eights."""
     rows, eights = 2 * repeat, tokens // MMA_TOKENS
     addresses_and_loads, sums = (2 + 4 * depth) * (rows + eights), 2 * rows * eights
-    multiplying, epilogue = addresses_and_loads + sums + 2 * rows + 10, 40 + 4 * max(values, EPILOGUE_VALUES)
+    multiplying, epilogue = addresses_and_loads + sums + 2 * rows + 8, 40 + 4 * max(values, EPILOGUE_VALUES)
     return ceil_div(max(multiplying, epilogue), 8) * 8

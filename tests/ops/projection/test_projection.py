@@ -13,6 +13,7 @@ from tests.support.geometries import activation
 from tests.support.memory import assert_same_bits, bits
 from tests.support.parameters import half_dtypes, over
 from tests.support.projection_calls import projection
+from tests.support.schedules import crowded
 
 GAPS = Layout(flat=True, gap=16, offset=16, index_dtype=torch.int32)
 
@@ -28,6 +29,16 @@ def test_every_branch(geometry, device):
     op = geometry.construct().prepare(device)
     for tokens, layout in [(0, GAPS), (1, OUT_OF_PLACE), (8, GAPS), (9, OUT_OF_PLACE), (17, GAPS), (32, OUT_OF_PLACE)]:
         geometry.call(tokens, device, layout, op).check()
+
+
+@pytest.mark.gpu
+@over("geometry", BRANCHES | {"long": BRANCHES["prologue"].but(in_features=2056)})
+def test_every_branch_where_the_same_warps_run_the_epilogue(geometry):
+    with crowded():
+        op = geometry.construct().prepare()
+        assert op._spec(op.options["alignment"], False).tilings()[-1].in_turn
+    for tokens, layout in [(17, GAPS), (32, OUT_OF_PLACE)]:
+        geometry.call(tokens, "cuda", layout, op).check()
 
 
 @pytest.mark.gpu
