@@ -14,6 +14,7 @@ from benchmark.suites.fused import EPS
 from benchmark.workload import DTYPE, OURS, TABLE_ROWS, WITHOUT_PDL, as_heads, rotated
 
 VLLM, SGLANG, PROJECTIONS, FREE = "vLLM", "SGLang", "projections", "no prologue or gate"
+PARTS = {"qkv": "QKV and the prologue", "output": "Output", "gate_up": "Gate and up, and SiLU", "down": "Down"}
 
 
 class Eager:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import rope_kernels as rk
 from benchmark import timing
-from benchmark.layer.columns import COLUMNS, FREE, PROJECTIONS, Eager
+from benchmark.layer.columns import COLUMNS, FREE, PARTS, PROJECTIONS, Eager
 from benchmark.layer.models import Batch, Model, Weights, stack
 from benchmark.measure import WrongResultError, timing_stream
 from benchmark.workload import OURS
@@ -58,9 +58,9 @@ def measure(model: Model, tokens: int, blocks: int) -> dict[str, Any]:
         columns, batch, layers = checked_columns(model, tokens), model.batch(tokens, "cuda"), stack(model, "cuda")
         whole = _samples({name: partial(_layers, each, layers, batch) for name, each in columns.items()}, model, blocks)
         case = {"label": model.label, "tokens": tokens, "layer": _summaries(whole)}
-        for part in ("qkv", "gate_up") if PROJECTIONS in columns else ():
+        for part in PARTS if PROJECTIONS in columns else ():
             runs = {name: partial(_parts, columns[name], part, layers, batch) for name in (OURS, PROJECTIONS)}
-            samples = _samples(runs | {"": partial(_parts, columns[OURS], None, layers, batch)}, model, blocks)
+            samples = _samples(runs | {"": partial(_parts, columns[OURS], "", layers, batch)}, model, blocks)
             alone = samples.pop("")
             case[part] = _summaries(
                 {n: [a - b for a, b in zip(each, alone, strict=True)] for n, each in samples.items()}
@@ -79,11 +79,13 @@ def _layers(column: Eager, layers: Sequence[Weights], batch: Batch) -> None:
         hidden, residual = column.layer(hidden, residual, weights, batch)
 
 
-def _parts(column: Eager, part: str | None, layers: Sequence[Weights], batch: Batch) -> None:
+def _parts(column: Eager, part: str, layers: Sequence[Weights], batch: Batch) -> None:
     residual = batch.hidden.clone()
     for weights in layers:
         x, residual = column.norm(batch.hidden, residual, weights.norms[0])
-        if part:
+        if part in batch.inputs:
+            column.linear(batch.inputs[part], getattr(weights, part))
+        elif part:
             getattr(column, part)(x, weights, batch)
 
 

@@ -25,13 +25,14 @@ class Weights(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """The layers share one cache, since they only write it."""
+    """The layers share one cache, since they only write it. `inputs` are for a plain GEMM that is timed by itself."""
 
     hidden: Tensor
     positions: Tensor
     slots: Tensor
     k_cache: Tensor
     v_cache: Tensor
+    inputs: dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,11 @@ class Model:
     def batch(self, tokens: int, device: str) -> Batch:
         slots, pages = shuffled_slots(tokens, PAGE_SIZE, device)
         cache = torch.zeros(2, pages, PAGE_SIZE, self.k_heads, HEAD_DIM, dtype=DTYPE, device=device)
-        return Batch(random(tokens, self.hidden, device=device), text_positions(tokens, device), slots, *cache)
+        hidden, attended, gated = (
+            random(tokens, width, device=device) for width in (self.hidden, self.widths[0], self.intermediate)
+        )
+        inputs = {"output": attended, "down": gated}
+        return Batch(hidden, text_positions(tokens, device), slots, cache[0], cache[1], inputs)
 
 
 @cache

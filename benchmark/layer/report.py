@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from benchmark.layer.columns import FREE, PROJECTIONS, SGLANG, VLLM
+from benchmark.layer.columns import FREE, PARTS, PROJECTIONS, SGLANG, VLLM
 from benchmark.markdown import microseconds, ratio, table
 from benchmark.workload import OURS, WITHOUT_PDL
 
@@ -35,7 +35,5 @@ def projections(cases: Cases) -> str:
     def cell(part: dict[str, list[float]]) -> str:
         return f"{microseconds(part[PROJECTIONS][0])}, {ratio(part[OURS][0] / part[PROJECTIONS][0])}"
 
-    rows = [
-        [case["label"], case["tokens"], cell(case["qkv"]), cell(case["gate_up"])] for case in cases if "qkv" in case
-    ]
-    return table(["Layer", "Tokens", "QKV and the prologue", "Gate and up, and SiLU"], rows)
+    rows = [[case["label"], case["tokens"], *(cell(case[part]) for part in PARTS)] for case in cases if "qkv" in case]
+    return table(["Layer", "Tokens", *PARTS.values()], rows)

@@ -51,8 +51,8 @@ class Rope(Workload):
 
     def buffers(self, tokens: int, device: str) -> Buffers:
         positions = text_positions(tokens, device)
-        if self.mrope_section:
-            positions = torch.stack([positions // 4096, positions // 64 % 64, positions % 64])
+        if self.mrope_section:  # a row of the table for each axis of each token, which is the hardest case
+            positions = torch.stack([(positions + axis * (TABLE_ROWS // 3)) % TABLE_ROWS for axis in range(3)])
         return Buffers(x=random(tokens, self.width, device=device), positions=positions, table=self.op(device).table)
 
     @property

@@ -112,7 +112,7 @@ WORKLOADS = [
         head_dim=head_dim,
         in_place=place == "in place",
         by_position=source == "positions",
-        between_gemms=heads == 12 and source == "positions",
+        between_gemms=heads == 12,
     )
     for (heads, head_dim), place, source in product(
         [(12, 128), (16, 72)], ["out of place", "in place"], ["freqs_cis", "positions"]
