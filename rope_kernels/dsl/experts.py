@@ -71,7 +71,7 @@ class LiveRows:
         def read() -> None:
             exists = self.lane < Uint32(self.counts.experts)
             listed = Indices(self.counts.address, self.counts.stride, axis_stride=0, itemsize=self.counts.itemsize)
-            count = guess_index(listed, where(exists, self.lane, Uint32(0)), 0)
+            count = guess_index(listed, where(exists, self.lane, Uint32(0)))
             shared[self.lane] = where(exists, self._clamped(Int64(Int32(count))), Uint32(0))
 
         when(self.thread < WARP, read)

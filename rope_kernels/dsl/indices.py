@@ -44,9 +44,9 @@ def counted_words(indices: CountedIndices, token: Index) -> tuple[Int32, Int32]:
     return words[0], words[1]
 
 
-def guess_index(indices: Indices, token: Index, axis: int) -> Int64:
+def guess_index(indices: Indices, token: Index) -> Int64:
     """The low word of an index that may be stale. The read bypasses L1, so that it leaves no stale line there."""
-    word = pointer(index_address(indices, token, axis), Int32, 4)
+    word = pointer(index_address(indices, token), Int32, 4)
     return Int64(Uint32(cute.arch.load(word, Int32, sem="relaxed", scope="gpu")))
 
 

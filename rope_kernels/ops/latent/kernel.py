@@ -7,6 +7,7 @@ from cutlass import Float32, const_expr, cute
 from rope_kernels.dsl.angles import AngleReader
 from rope_kernels.dsl.fragments import floats, round_into
 from rope_kernels.dsl.heads import Cell, converted, head_address
+from rope_kernels.dsl.inputs import HeadInputs
 from rope_kernels.dsl.kernel import Kernel, Thread
 from rope_kernels.dsl.norm import normalize, over_lanes
 from rope_kernels.dsl.quantizers import read_scale
@@ -42,16 +43,13 @@ class LatentKernel(Kernel):
         source, start = arguments.q_pe if const_expr(is_pe) else arguments.q_nope, is_pe * spec.nope_dim
 
         # Set up while the previous kernel still runs.
-        sources = [head_address(source, thread.token, head) for head, _ in heads]
+        inputs = HeadInputs(source, thread, heads, [[cell] for cell in cells])
         targets = [head_address(arguments.q_out, thread.token, h) + start * spec.q_dtype.itemsize for h, _ in heads]
-        for cell, address in zip(cells, sources, strict=True):
-            cell.prefetch(address, thread.prefetches)
         reader = AngleReader(spec.angles, tiles, arguments, thread, [index])
-        self.handshake.wait(*sources, *targets, *reader.addresses)
+        self.handshake.wait(*inputs.addresses, *targets, *reader.addresses)
 
         # Load.
-        for cell, address in zip(cells, sources, strict=True):
-            cell.load(address)
+        inputs.request()
         scale = read_scale(arguments.q_scale)
         turns, (angles,) = reader.read(self.handshake)
 
