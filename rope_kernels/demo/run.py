@@ -39,7 +39,7 @@ def _compile_all() -> None:
 
 
 def _run_all(device: str) -> bool:
-    print(f"\n{'op':<32}{'prepare s':>10}{'tokens':>8}{'µs':>10}{'GB/s':>8}  check")
+    print(f"\n{'op':<32}{'prepare s':>10}{'tokens':>8}{'µs':>10} {'GB/s':>8}  check")
     all_match = True
     for model in MODELS:
         start = time.perf_counter()
@@ -53,7 +53,7 @@ def _run_all(device: str) -> bool:
             gigabytes = sum(tensor.nbytes for tensor in (*step.inputs, *step.outputs)) / 1e9
             rate = _three_digits(gigabytes / microseconds * 1e6)
             verdict = "MISMATCH" if not matches else "bit-exact" if model.exact and device == "cuda" else "within 1 ULP"
-            figures = f"{prepare_seconds:>10.2f}{tokens:>8}{microseconds:>10.2f}{rate:>8}"
+            figures = f"{prepare_seconds:>10.2f}{tokens:>8} {microseconds:>9.2f} {rate:>8}"
             print(f"{model.name:<32}{figures}  {verdict}")
     return all_match
 
