@@ -102,7 +102,9 @@ class LatentSpec(RopeSpec):
         plain = Tiling(self.widest_vector, late_release=True)
         small = replace(plain, capacity=300)
         if not self.q_heads:  # a few rows are all latency, and finish sooner when they spread over more SMs
-            return replace(small, capacity=32, threads=2 * WARP), plain
+            return replace(small, capacity=32, threads=WARP), plain
+        if self.norm:  # the row's warp waits on its sum, so small blocks and an early release pay here
+            small = replace(small, late_release=False, threads=2 * WARP)
         if self.q_heads <= 2:
             return small, replace(plain, repeat=self.q_heads)
         return small, replace(plain, repeat=2, capacity=2400), replace(plain, repeat=4)
