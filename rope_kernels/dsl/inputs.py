@@ -5,7 +5,6 @@ from typing import Any
 from rope_kernels.dsl.fragments import Fragment
 from rope_kernels.dsl.heads import Cell, head_address
 from rope_kernels.dsl.kernel import Thread
-from rope_kernels.dsl.norm import over_lanes
 from rope_kernels.dsl.select import Condition
 from rope_kernels.spec import Index
 
@@ -15,11 +14,10 @@ class HeadInputs:
 
     Attributes:
         addresses: Those that can be computed before the PDL wait.
-        head_sum: Adds up a value over the threads of a head.
     """
 
     def __init__(self, source: Any, thread: Thread, heads: list[Any], cells: list[list[Cell]]) -> None:
-        self.source, self.head_sum = source, over_lanes(cells[0][0].tiles.lanes)
+        self.source = source
         self.addresses = [head_address(source, thread.token, head) for head, _ in heads]
         self.reads = [(cell, at) for of_head, at in zip(cells, self.addresses, strict=True) for cell in of_head]
         for cell, address in self.reads:

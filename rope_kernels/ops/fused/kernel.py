@@ -10,7 +10,7 @@ from rope_kernels.dsl.heads import Cell, converted, head_address
 from rope_kernels.dsl.inputs import HeadInputs
 from rope_kernels.dsl.kernel import Kernel, Thread
 from rope_kernels.dsl.memory import offset
-from rope_kernels.dsl.norm import normalize
+from rope_kernels.dsl.norm import normalize, over_lanes
 from rope_kernels.dsl.rotation import rotate
 from rope_kernels.dsl.select import Condition, both, pick, where
 from rope_kernels.ops.fused.outputs import CacheRow, HeadScales
@@ -54,7 +54,7 @@ class FusedKernel(Kernel):
         normed = where(is_qk, spec.norm.of_qk, spec.norm.of_v)
         has_target = both(tensor == 1 if spec.quantizes_q else is_qk, target.address != 0)
         for (head, exists), head_cells, address, scale in zip(heads, cells, targets, scales.values(), strict=True):
-            values = normalize(spec.norm, inputs.head_sum, inverse_width, head_cells, weights, is_qk)
+            values = normalize(spec.norm, self.head_sum, inverse_width, head_cells, weights, is_qk)
             for cell, cell_values, cell_angles in zip(head_cells, values, angles, strict=True):
                 # Rotate, and round once.
                 turns = both(is_qk, is_live, tiles.rotates(cell.index))
@@ -74,6 +74,9 @@ class FusedKernel(Kernel):
 
     def inputs(self, arguments: Any, thread: Thread, tensor: Index, heads: list[Any], cells: list[list[Cell]]) -> Any:
         return HeadInputs(pick(tensor, [arguments.q, arguments.k, arguments.v]), thread, heads, cells)
+
+    def head_sum(self, value: Float32) -> Float32:
+        return over_lanes(self.tiles.lanes)(value)
 
     def _width(self, is_qk: Condition) -> tuple[Index | None, Float32]:
         """The width of this thread's heads if they may be narrower than Q's, and one over it."""

@@ -88,6 +88,9 @@ class FusedEpilogue(FusedKernel):
     def inputs(self, *_: Any) -> Any:
         return self.products
 
+    def head_sum(self, value: Float32) -> Float32:
+        return self.products.head_sum(value)
+
 
 class ActivationEpilogue(ActivationKernel):
     products: Products

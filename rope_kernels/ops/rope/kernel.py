@@ -7,6 +7,7 @@ from cutlass import cute
 from rope_kernels.dsl.angles import AngleReader
 from rope_kernels.dsl.fragments import floats, round_into
 from rope_kernels.dsl.heads import Cell, head_address
+from rope_kernels.dsl.inputs import HeadInputs
 from rope_kernels.dsl.kernel import Kernel, Thread
 from rope_kernels.dsl.rotation import rotate
 from rope_kernels.dsl.select import both, pick
@@ -27,16 +28,13 @@ class RopeKernel(Kernel):
         cells = [Cell(tiles, index, spec.dtype, exists) for _, exists in heads]
 
         # Set up while the previous kernel still runs.
-        sources = [head_address(source, thread.token, head) for head, _ in heads]
+        inputs = HeadInputs(source, thread, heads, [[cell] for cell in cells])
         targets = [head_address(target, thread.token, head) for head, _ in heads]
-        for cell, address in zip(cells, sources, strict=True):
-            cell.prefetch(address, thread.prefetches)
         reader = self.angle_reader(arguments, thread, index)
-        self.handshake.wait(*sources, *targets, *reader.addresses)
+        self.handshake.wait(*inputs.addresses, *targets, *reader.addresses)
 
         # Load.
-        for cell, address in zip(cells, sources, strict=True):
-            cell.load(address)
+        inputs.request()
         is_live, (angles,) = reader.read(self.handshake)
 
         # Rotate, unless this is padding or a part of the head that stays still.
@@ -47,7 +45,7 @@ class RopeKernel(Kernel):
 
         # Store what has changed or moved.
         for cell, address in zip(cells, targets, strict=True):
-            cell.store(address, turns if spec.in_place else turns | (source.address != target.address))
+            cell.store(address, turns if spec.in_place else turns | inputs.differ(target.address))
 
     def angle_reader(self, arguments: Any, thread: Thread, cell: Index) -> Any:
         return AngleReader(self.spec.angles, self.tiles, arguments, thread, [cell])
