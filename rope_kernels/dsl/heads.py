@@ -4,7 +4,7 @@ from cutlass import Float32, cute
 
 from rope_kernels.arguments import Heads
 from rope_kernels.dsl.fragments import Fragment, floats, fragment
-from rope_kernels.dsl.memory import load, offset, prefetch, store
+from rope_kernels.dsl.memory import LINE_BYTES, load, offset, prefetch, store
 from rope_kernels.dsl.quantizers import quantize_into
 from rope_kernels.dsl.select import Condition, both
 from rope_kernels.spec import DType, Index
@@ -39,7 +39,9 @@ class Cell:
         ]
 
     def prefetch(self, head: Index, condition: Condition) -> None:
-        for _, channel, exists in self.chunks:
+        """A prefetch brings a whole line, so a second one for it would only keep L2 busy."""
+        is_one_line = self.tiles.cells * self.tiles.cell_size * self.itemsize <= LINE_BYTES
+        for _, channel, exists in self.chunks[: 1 if is_one_line else None]:
             prefetch(offset(head, (channel, self.itemsize)), both(exists, condition))
 
     def load(self, head: Index) -> None:

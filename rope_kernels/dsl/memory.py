@@ -8,6 +8,8 @@ from rope_kernels.dsl.fragments import Fragment
 from rope_kernels.dsl.select import Condition, when
 from rope_kernels.spec import Index
 
+LINE_BYTES = 128
+
 
 def offset(address: Index, *terms: tuple[Index, Index]) -> Index:
     """`address` plus each (index, stride in bytes) product, widened to 64 bits before multiplying."""
