@@ -15,6 +15,8 @@ MMA_ROWS, MMA_TOKENS, STEP_COLUMNS = 16, 8, 32
 # The splits take turns along a row, a cache line each.
 RUN_COLUMNS = 64
 MULTIPLYING_WARPS, MAX_CLUSTER = 8, 8
+# From this many columns, more weights on their way gain more than warps for the epilogue alone.
+LONG_ROW = 4096
 # The products that a thread of the epilogue takes, where the geometry allows.
 EPILOGUE_VALUES = 8
 # An H100's. A cluster lies within one part of the GPU, so clusters leave some unused.
@@ -24,7 +26,11 @@ REGISTERS_PER_LANE = 512
 
 
 class Shape(NamedTuple):
-    """A block's weight rows and its depth. It may be best only `alone` on its SM. See `ProjectionTiling`."""
+    """A block's weight rows and its depth. See `ProjectionTiling`.
+
+    Attributes:
+        alone: It is best only in clusters, and where each block has an SM to itself.
+    """
 
     rows: int
     depth: int
@@ -36,7 +42,13 @@ class Shape(NamedTuple):
 SHAPES = {
     8: [Shape(16, 4), Shape(32, 2)],
     16: [Shape(16, 4), Shape(16, 2), Shape(32, 2)],
-    MAX_TOKENS: [Shape(16, 2, alone=True), Shape(32, 2, alone=True), Shape(16, 2), Shape(32, 2, in_turn=True)],
+    MAX_TOKENS: [
+        Shape(16, 2, alone=True),
+        Shape(32, 2, alone=True),
+        Shape(16, 2),
+        Shape(16, 2, in_turn=True),
+        Shape(32, 2, in_turn=True),
+    ],
 }
 
 
@@ -74,9 +86,10 @@ class ProjectionSpec(Spec):
         """The warps that share a row's columns. It fixes the order of the sum, so no tiling may change it."""
         outputs = self.outputs
         fewest_rows, tiles = outputs.fewest_lanes * outputs.values, outputs.lanes * outputs.values / MMA_ROWS
-        # With all the tokens an SM holds two blocks, or three of half as many warps. Those can save a second wave.
-        is_halved = fewest_rows <= MMA_ROWS and 2 * self._sms < tiles <= 3 * self._sms
-        warps = MULTIPLYING_WARPS // (2 if is_halved else ceil_div(fewest_rows, 2 * MMA_ROWS))
+        warps = MULTIPLYING_WARPS // ceil_div(fewest_rows, 2 * MMA_ROWS)
+        # With all the tokens an SM holds two such blocks, or three of fewer warps. Those can save a second wave.
+        if fewest_rows <= MMA_ROWS and 2 * self._sms < tiles <= 3 * self._sms:
+            warps = 5 if self.in_features >= LONG_ROW else 4
         return min(warps, ceil_div(self.in_features, RUN_COLUMNS))
 
     @property
@@ -106,7 +119,8 @@ class ProjectionSpec(Spec):
         tilings = [self._tiling(tokens, shape) for shape in shapes]
         for shape, tiling in zip(shapes, tilings, strict=True):
             tiles = self.tiles(tiling)
-            if tiles.blocks <= self._sms * (1 if shape.alone else tiles.resident_blocks):
+            blocks_per_sm = int(tiling.cluster > 1) if shape.alone else tiles.resident_blocks
+            if tiles.blocks <= self._sms * blocks_per_sm:
                 return tiling
         return tilings[-1 if shapes[-1].in_turn or tilings[0].cluster > 1 else 0]
 
