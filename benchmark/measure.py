@@ -13,6 +13,7 @@ import torch
 from benchmark import timing
 from benchmark.timing import Timer, Work
 from benchmark.workload import (
+    COMPILED,
     COPY,
     EAGER,
     EMPTY,
@@ -109,13 +110,12 @@ def _measure(workload: Workload, tokens: int, blocks: int) -> dict[str, Any]:
     calls[EAGER] = calls[EAGER][: max(1, launches // 10)]
     first = {name: bound[0] for name, bound in calls.items()}
     calls |= _limits(size, launches)
+    # Inductor's loads pin their lines in L2, even through a flush. On shared buffers the next provider would gain.
+    warm = {name: [bound[-1 if name == COMPILED else 0]] * len(bound) for name, bound in calls.items()}
     captures = 3 if tokens <= MAX_DECODE_TOKENS else 1
     # One kind of graph at a time, since each holds its providers' temporaries.
     timers: dict[str, Callable[[], Mapping[str, Timer]]] = {
-        "warm": lambda: {
-            name: timing.gpu_timer([bound[0]] * len(bound), cold=False, captures=captures)
-            for name, bound in calls.items()
-        },
+        "warm": lambda: {name: timing.gpu_timer(bound, cold=False, captures=captures) for name, bound in warm.items()},
         "cold": lambda: {name: timing.gpu_timer(bound, cold=True) for name, bound in calls.items()},
         "replay": lambda: {name: timing.replay_timer(call) for name, call in first.items()},
     }
