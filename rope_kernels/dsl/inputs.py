@@ -10,7 +10,7 @@ from rope_kernels.spec import Index
 
 
 class HeadInputs:
-    """A thread's cells, from memory. A projection has other inputs with the same members.
+    """A thread's cells, from memory. A projection has other inputs with the same methods.
 
     Attributes:
         addresses: Those that can be computed before the PDL wait.

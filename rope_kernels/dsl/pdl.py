@@ -14,13 +14,13 @@ class Handshake:
         self.enabled, self.late_release = enabled, late_release
 
     def wait(self, *addresses: Index) -> None:
-        """Wait until the previous kernel's writes are visible, with `addresses` (or strides) already computed.
+        """Wait until the previous kernel's writes are visible, with any `addresses` (or strides) already computed.
 
-        The assembler would move that arithmetic after the wait, onto the critical path. So the wait depends on it, by a
-        condition that always holds: no address or stride has its top bit set.
+        The assembler would move that arithmetic after the wait. So the wait depends on it, by a condition that always
+        holds: no address or stride has its top bit set. That gains if this kernel starts early, and else delays it.
         """
         if self.enabled:
-            when(reduce(or_, addresses) + 1 != 0, cute.arch.griddepcontrol_wait)
+            when(not addresses or reduce(or_, addresses) + 1 != 0, cute.arch.griddepcontrol_wait)
             if not self.late_release:
                 self.release()
 

@@ -12,7 +12,7 @@ from rope_kernels.tiling import MAX_THREADS
 MAX_BLOCKS = 2**31 - 1
 # One warp for each of an SM's schedulers. Smaller blocks finish no sooner, and take longer to hand out.
 MIN_THREADS = 128
-# A block is handed out every 1.2 ns or so. Past a few an SM, each must move this much to keep the memory busy.
+# A block that releases takes the GPU 1.2 ns or so. Past a few an SM, each must move this much to keep the memory busy.
 FEW_BLOCKS_PER_SM, MIN_BLOCK_BYTES = 4, 8 * 1024
 # About what memory can deliver while the previous kernel drains. More only burdens L2 when the input is already there.
 PREFETCH_BYTES_PER_SM = 24 * 1024

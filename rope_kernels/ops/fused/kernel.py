@@ -39,7 +39,7 @@ class FusedKernel(Kernel):
         targets = [head_address(target, thread.token, head) for head, _ in heads]
         reader = AngleReader(spec.angles, tiles, arguments, thread, indices)
         row, scales = CacheRow(spec, arguments, tensor), HeadScales(spec, arguments, tensor, heads)
-        self.handshake.wait(*inputs.addresses, *targets, *weight, *reader.addresses, *row.addresses)
+        self.handshake.wait()
 
         # Load, with every request on its way before the first is used.
         inputs.request()

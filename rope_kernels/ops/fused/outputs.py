@@ -13,21 +13,15 @@ from rope_kernels.spec import DType, Index
 
 
 class CacheRow:
-    """A token's row of the cache. Construct it before the PDL wait, and call `read_slot` and `locate` after.
-
-    Attributes:
-        addresses: Those that can be computed before the wait.
-    """
+    """A token's row of the cache. Construct it before the PDL wait, and call `read_slot` and `locate` after."""
 
     def __init__(self, spec: FusedSpec, arguments: Any, tensor: Index) -> None:
         self.spec, self.arguments, self.tensor = spec, arguments, tensor
-        self.addresses: list[Index] = []
         if spec.cache_dtype:
             k = arguments.k_cache
             own = pick(tensor, [k, k, arguments.v_cache])
             # Both caches have the same pages, and a choice of those would cost registers.
             self.cache = own._replace(page_size=k.page_size, per_slot=k.per_slot, slots=k.slots)
-            self.addresses = [*arguments.slots, *self.cache]
 
     def read_slot(self, token: Index) -> None:
         if self.spec.cache_dtype:

@@ -61,7 +61,6 @@ class Products:
         tiling, tiles = product.tiling, product.tiles
         self.has_sums = tiling.lanes * tiling.tokens == tiles.threads - tiles.first_finisher or token < tiling.tokens
         self.token = where(self.has_sums, token, Uint32(0))
-        self.addresses: list[Index] = []
 
     def request(self) -> None:
         self.biases = self.product.load_bias(self.lane)

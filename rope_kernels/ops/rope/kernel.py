@@ -31,7 +31,7 @@ class RopeKernel(Kernel):
         inputs = HeadInputs(source, thread, heads, [[cell] for cell in cells])
         targets = [head_address(target, thread.token, head) for head, _ in heads]
         reader = self.angle_reader(arguments, thread, index)
-        self.handshake.wait(*inputs.addresses, *targets, *reader.addresses)
+        self.handshake.wait()
 
         # Load.
         inputs.request()
