@@ -106,6 +106,11 @@ def test_nothing_is_read_before_the_pdl_wait(geometry):
         assert ".nc" not in ptx
 
 
+@pytest.mark.parametrize(("head_dim", "lines"), [(64, 1), (128, 2)])
+def test_one_prefetch_for_each_line_of_a_head(head_dim, lines):
+    assert {ptx.count("prefetch.global") for ptx in compiled(WIDE["neox"].but(head_dim=head_dim), "sm_90a")} == {lines}
+
+
 def test_pdl_can_be_turned_off():
     assert not any("griddepcontrol" in ptx for ptx in compiled(WIDE["neox"].but(pdl=False), "sm_90a"))
 

@@ -17,6 +17,7 @@ MODELS = {
     "qwen3-32b-tp4-qkv": projection(5120, fused(16, 2, 128, cache_dtype=BF16, **OWN_TABLE)),
     "qwen3-32b-tp2-qkv": projection(5120, fused(32, 4, 128, cache_dtype=BF16, **OWN_TABLE)),
     "qwen3-0.6b-qkv": projection(1024, fused(16, 8, 128, cache_dtype=BF16, **OWN_TABLE)),
+    "qwen3-8b-tp4-gate-up": projection(4096, activation("silu_and_mul", 3072)),
     "qwen3-8b-output": projection(4096, 4096),
     "gpt-oss-qkv": projection(2880, fused(64, 8, 64, qk_norm=False, cache_dtype=FP8), bias=True),
 }
