@@ -10,7 +10,8 @@ import torch
 
 import rope_kernels as rk
 from tests.support import oracle
-from tests.support.geometries import activation, fused, rope, tail, vision
+from tests.support.geometries import FORMATS, activation, fused, latent, rope, tail, vision
+from tests.support.projection_calls import projection
 
 SCALINGS = {
     "none": None,
@@ -42,6 +43,20 @@ OPS = {
     "tail-cos-sin": tail(2, 24, rotary_dim=8, **UNUSUAL),
     **{f"{name}-{len(given)}": activation(name, 8, **given) for name, given in oracle.ACTIVATIONS},
     "rounded": activation("silu_and_mul", 8, round_activation=True, dtype=torch.float16, alignment=4, pdl=False),
+    # A code would magnify a last bit, so the quantized ones have exact arithmetic and a table of the caller's.
+    **{name: activation("relu_squared", 128, quantize=each) for name, each in FORMATS.items()},
+    "masked": activation("relu_squared", 128, quantize=rk.FP8(128), masked=True),
+    "tail-round-trip": tail(2, 32, rotary_dim=8, quantize=rk.MXFP4(), round_trip=True),
+    "fused-engine-forms": fused(
+        2, 1, 16, qk_norm=False, cache_dtype=torch.float8_e5m2, v_head_dim=8, short_slots=True, per_head_scales=True
+    ),
+    "latent": latent(2, latent_dim=16, rotary_dim=8, nope_dim=8, norm="latent", **TABLE),
+    "latent-fp8": latent(2, latent_dim=16, rotary_dim=8, q_format=rk.StaticFP8(), cache_format=rk.StaticFP8()),
+    "latent-v3.2": latent(1, cache_format="v3.2"),
+    "latent-v4": latent(1, latent_dim=448, cache_format="v4"),
+    "projection": projection(16, 8, bias=True),
+    "projection-gate": projection(16, activation("silu_and_mul", 8)),
+    "projection-prologue": projection(16, fused(2, 1, 16, cache_dtype=torch.bfloat16, **TABLE)),
 }
 
 
@@ -60,9 +75,11 @@ def record_op(geometry):
     if "cos_sin" in call.arguments:
         call.arguments["cos_sin"] = call.arguments["cos_sin"][:8]
         call.arguments["positions"].random_(8)
+    if "x" in call.arguments:  # a group that is not finite may have any codes
+        call.arguments["x"].nan_to_num_(0, 0, 0)
     arguments = {name: tensor.clone() for name, tensor in call.arguments.items()}
     call.execute()
-    written = {name: x.clone() for name, x in call.arguments.items() if name.endswith(("out", "_cache"))}
+    written = {name: x.clone() for name, x in call.arguments.items() if name.endswith(("out", "cache"))}
     return {"pickle": as_tensor(call.op), "arguments": arguments, "results": written}
 
 
@@ -78,6 +95,9 @@ def interface():
     names = {}
     for name in rk.__all__:
         value = getattr(rk, name)
+        if not callable(value) or (inspect.isclass(value) and issubclass(value, Exception)):
+            names[name] = None
+            continue
         names[name] = parameters(value)
         for member in dir(value) if inspect.isclass(value) else ():
             if not member.startswith("_"):

@@ -45,8 +45,11 @@ def test_a_pickled_op_gives_its_results(name, entry, device):
     constructed = results(record.OPS[name].construct(), entry, device)
     for output, result in results(unpickled(entry), entry, device).items():
         assert_same_bits(result, constructed[output])
-        # One ULP, since the last bit of a cosine or an exponential differs from one processor to the next.
-        assert_within_ulps(result, entry["results"][output].double(), floor=1e-5)
+        if result.is_floating_point():
+            # One ULP, since the last bit of a cosine or an exponential differs from one processor to the next.
+            assert_within_ulps(result, entry["results"][output].double(), floor=1e-5)
+        else:
+            assert_same_bits(result, entry["results"][output])
 
 
 @each(lambda folder: torch.load(folder / "pickles.pt")["frequencies"])
