@@ -75,7 +75,7 @@ def record_op(geometry):
     if "cos_sin" in call.arguments:
         call.arguments["cos_sin"] = call.arguments["cos_sin"][:8]
         call.arguments["positions"].random_(8)
-    if "x" in call.arguments:  # a group that is not finite may have any codes
+    if "scales_out" in call.arguments:  # a group that is not finite may have any codes
         call.arguments["x"].nan_to_num_(0, 0, 0)
     arguments = {name: tensor.clone() for name, tensor in call.arguments.items()}
     call.execute()
@@ -95,7 +95,7 @@ def interface():
     names = {}
     for name in rk.__all__:
         value = getattr(rk, name)
-        if not callable(value) or (inspect.isclass(value) and issubclass(value, Exception)):
+        if inspect.isclass(value) and issubclass(value, Exception):
             names[name] = None
             continue
         names[name] = parameters(value)
