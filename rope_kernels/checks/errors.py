@@ -1,4 +1,4 @@
-"""The errors of a call that makes sense, but that the kernels cannot run."""
+"""The errors with which an op refuses a call."""
 
 from math import gcd
 
@@ -29,6 +29,10 @@ class LayoutError(NotServedError, ValueError):
 
 class DeviceError(NotServedError, RuntimeError):
     pass
+
+
+class ShapeError(ValueError):
+    """A tensor's shape or place does not fit the op or the other tensors. Nothing was written."""
 
 
 class AlignmentError(LayoutError):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rope_kernels.checks.errors import ShapeError
 from rope_kernels.checks.symbols import all_of, any_of, called, concrete
 from rope_kernels.spec import Index
 
@@ -32,14 +33,14 @@ def require_separate(views: Mapping[str, "View"], outputs: Mapping[str, Sequence
         if out is None or out.end is None:
             continue
         if not is_injective(out.axes, out.dtype.itemsize):
-            raise ValueError(f"{name} must not overlap itself, got {out.layout}")
+            raise ShapeError(f"{name} must not overlap itself, got {out.layout}")
         same = [source for source in replaced if source in others.keys() - settled and is_same(out, others[source])]
         # An input that is written in place has been compared with the other inputs already.
         skipped = {*same, *settled} if same else set()
         for other_name, other in others.items():
             if other_name not in skipped and not are_apart(out, other):
                 rule = "an output must be exactly its own input, or" if replaced else "this output must"
-                raise ValueError(f"{name} overlaps {other_name}: {rule} share no element with any other argument")
+                raise ShapeError(f"{name} overlaps {other_name}: {rule} share no element with any other argument")
         settled.update(same)
         if not same:
             others[name] = out

@@ -10,7 +10,7 @@ import torch
 from typing_extensions import Self
 
 from rope_kernels import arguments
-from rope_kernels.checks.errors import AlignmentError, DTypeError, LayoutError
+from rope_kernels.checks.errors import AlignmentError, DTypeError, LayoutError, ShapeError
 from rope_kernels.checks.overlap import Axes
 from rope_kernels.checks.symbols import any_of, concrete
 from rope_kernels.checks.views import Shape, View, require_shape, show
@@ -75,14 +75,14 @@ class Form(ABC):
             advice = f". The option {self.option} sets it." if self.option else ""
             raise DTypeError(f"{view.name} must have dtype {' or '.join(map(str, dtypes))}, got {view.dtype}{advice}")
         if view.device != device:
-            raise ValueError(f"{view.name} must be on {device}, the op's device, got {view.device}")
+            raise ShapeError(f"{view.name} must be on {device}, the op's device, got {view.device}")
         if view.lazy == "conj":
             raise LayoutError(f"{view.name} must not be a lazy conjugate: call resolve_conj(), or use inverse=True")
         try:
             words = self.describe(view, sizes)
-        except ValueError as error:
-            if self.hint and type(error) is ValueError:
-                raise ValueError(f"{error}. {self.hint}") from None
+        except ShapeError as error:
+            if self.hint:
+                raise ShapeError(f"{error}. {self.hint}") from None
             raise
         needed = self.alignment(view, alignment)
         if all(view.shape):
@@ -222,7 +222,7 @@ class CountedIndices(Form):
 
     def describe(self, view: View, sizes: Sizes) -> Sequence[Index]:
         if len(view.shape) != 1 or view.shape[0] > sizes["tokens"]:
-            raise ValueError(f"{view.name} must have shape [at most {sizes['tokens']}], got {show(view.shape)}")
+            raise ShapeError(f"{view.name} must have shape [at most {sizes['tokens']}], got {show(view.shape)}")
         return view.strides[0], view.shape[0], view.dtype.itemsize
 
 
@@ -270,7 +270,7 @@ class Scale(Form):
 
     def describe(self, view: View, sizes: Sizes) -> Sequence[Index]:
         if prod(view.shape) != 1:
-            raise ValueError(f"{view.name} must have one element, got shape {show(view.shape)}")
+            raise ShapeError(f"{view.name} must have one element, got shape {show(view.shape)}")
         return ()
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rope_kernels.checks.errors import LayoutError
+from rope_kernels.checks.errors import LayoutError, ShapeError
 from rope_kernels.checks.overlap import Axes, coalesced
 from rope_kernels.checks.symbols import concrete, kept
 from rope_kernels.spec import Index
@@ -131,7 +131,7 @@ def require_shape(view: View, *shapes: Shape) -> Shape:
             isinstance(wanted, str) or wanted == size for wanted, size in zip(shape, view.shape, strict=True)
         ):
             return shape
-    raise ValueError(f"{view.name} must have shape {' or '.join(map(show, shapes))}, got {show(view.shape)}")
+    raise ShapeError(f"{view.name} must have shape {' or '.join(map(show, shapes))}, got {show(view.shape)}")
 
 
 def require_floats(*views: View | None) -> torch.dtype:

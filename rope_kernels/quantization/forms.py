@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 
 from rope_kernels import arguments
+from rope_kernels.checks.errors import ShapeError
 from rope_kernels.checks.symbols import any_of
 from rope_kernels.checks.tensors import Form, Scale, Sizes
 from rope_kernels.checks.views import View, require_shape, show
@@ -88,7 +89,7 @@ def require_scales(quantizer: Quantizer, view: View, values: Sequence[Index]) ->
         fits = fits and view.strides[-2] == view.shape[-1] and all(start % TILED_ALIGNMENT == 0 for start in starts)
         wanted = f"be contiguous and start on {TILED_ALIGNMENT} bytes"
     if not fits:
-        raise ValueError(
+        raise ShapeError(
             f"{view.name} must {wanted} for layout={quantizer.layout!r}, got {view.layout}: "
             "the format's allocate() makes one"
         )
@@ -97,7 +98,7 @@ def require_scales(quantizer: Quantizer, view: View, values: Sequence[Index]) ->
 def require_scale_shape(name: str, shape: Sequence[Index], experts: Sequence[Index]) -> None:
     if prod(shape) != 1 and not (experts and tuple(shape) == tuple(experts)):
         each = f", or shape {show(experts)}" if experts else ""
-        raise ValueError(f"{name} must have one element{each}, got shape {show(shape)}")
+        raise ShapeError(f"{name} must have one element{each}, got shape {show(shape)}")
 
 
 def require_codes(quantizer: Quantizer | None, out: View, values: Sequence[Index]) -> None:
