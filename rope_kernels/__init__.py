@@ -36,7 +36,7 @@ from rope_kernels.tables.frequencies import Frequencies
 from rope_kernels.tables.grid import grid_positions
 from rope_kernels.tables.scalings import DynamicNTK, Linear, Llama3, LongRoPE, Proportional, YaRN
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "FP8",

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 import rope_kernels as rk
-from rope_kernels.integrations.engines.seams import REFUSALS
+from rope_kernels.integrations.engines import settings
+from rope_kernels.integrations.engines.fallbacks import Unsupported
 
 Op = TypeVar("Op", bound=rk.Forward)
 
@@ -15,8 +16,8 @@ Op = TypeVar("Op", bound=rk.Forward)
 def prepared(kind: type[Op], like: Tensor, **options: Any) -> Op:
     """The op with these options, for the dtype and device of `like`. It is kept, as a CUDA graph may capture it."""
     op = _prepare(kind, like.device, like.dtype, **options)
-    if isinstance(op, str):
-        raise ValueError(op)
+    if isinstance(op, Exception):
+        raise type(op)(*op.args)
     return cast(Op, op)
 
 
@@ -45,7 +46,7 @@ def rotate(
     **options: Any,
 ) -> None:
     if positions.dim() != 1 and "mrope_section" not in options:  # or each length would pass for a new head count
-        raise ValueError(f"positions must have one axis, got {list(positions.shape)}")
+        raise Unsupported(f"positions must have one axis, got {list(positions.shape)}")
     op = prepared(rk.RoPEForward, q, **_geometry(q, k, head_dim, table, is_neox), **options)
     op.execute(q, k, positions=positions, q_out=q_out, k_out=k_out, cos_sin=table)
 
@@ -71,7 +72,9 @@ def activate_quantized(
     counts: Tensor | None = None,
     **options: Any,
 ) -> None:
-    """For a gated activation."""
+    """For a gated activation, to FP8."""
+    if out.dtype is not torch.float8_e4m3fn:
+        raise Unsupported(f"no format has codes of {out.dtype}")
     geometry = {"width": x.shape[-1] // 2, "quantize": quantize, "masked": counts is not None}
     op = prepared(rk.ActivationForward, x, name=name, **geometry, **options)
     op.execute(x, out=out, scales_out=scales_out, scale=scale, counts=counts)
@@ -96,8 +99,12 @@ def _geometry(q: Tensor, k: Tensor | None, head_dim: int, table: Tensor | None, 
 
 @cache
 def _prepare(kind: Any, device: torch.device, dtype: torch.dtype, **options: Any) -> object:
-    """The op, or why there is none: a device that cannot run it is not asked again at every call."""
+    """The op, or the refusal that every call will get. Any other error may pass, so it is raised and not kept."""
     try:
-        return kind(dtype=dtype, **options).prepare(device)
-    except (*REFUSALS, RuntimeError) as error:
-        return str(error)
+        op = kind(dtype=dtype, pdl="pdl" not in settings.names_in(settings.DISABLE), **options)
+    except ValueError as geometry:
+        return Unsupported(str(geometry))
+    try:
+        return op.prepare(device)
+    except rk.NotServedError as refusal:
+        return refusal.with_traceback(None)

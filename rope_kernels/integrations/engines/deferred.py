@@ -1,5 +1,6 @@
-"""How three steps of a model's own code become one launch."""
+"""How several steps of a model's own code become one launch."""
 
+from math import prod
 from typing import Any
 
 import torch
@@ -7,43 +8,132 @@ from torch import Tensor
 
 
 class Deferred:
-    """Q or K, with the norm and the rotation that it is still owed.
+    """A value that has not been computed yet: a source, and the GEMM, norm and rotation that are still to come.
 
-    The model's code passes it on where it would pass their results, and attention does all that is owed at once.
+    The model's code passes it on where it would pass their results, and the last step launches them all at once.
     It is no tensor, so code that needs its values fails, and never reads values that have missed a step.
+
+    Attributes:
+        source: The value before those steps.
+        columns: With a GEMM to come, the start and the end of the value in each row of the product.
+        rope: The engine's rotary layer, or with none the `table` that the model has made for this step.
+        heads_first: Its axes are `[1, heads, tokens, head_dim]`, as in transformers' code.
     """
 
-    def __init__(self, source: Tensor, norm: Any = None, rope: Any = None, positions: Tensor | None = None) -> None:
-        self.source, self.norm, self.rope, self.positions = source, norm, rope, positions
+    def __init__(self, source: Tensor, sizes: Any, columns: tuple[int, int] | None = None) -> None:
+        self.source, self.columns, self._sizes = source, columns, sizes
+        self.norm: Any = None
+        self.rope: Any = None
+        self.table: Tensor | None = None
+        self.positions: Tensor | None = None
+        self.heads_first = False
 
-    def view(self, *shape: Any) -> "Deferred":
-        """A new shape keeps the order of the elements, and attention sets the last one itself."""
-        if any(isinstance(size, torch.dtype) for size in shape):
-            raise TypeError("Q or K is reinterpreted on its way to attention")
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.source.dtype
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        known = [size for size in self._sizes if not _is_inferred(size)]
+        if self.columns is None:
+            elements = self.source.numel()
+        else:
+            elements = prod([*self.source.shape[:-1], self.columns[1] - self.columns[0]])
+        return tuple([elements // prod(known) if _is_inferred(size) else size for size in self._sizes])
+
+    def size(self, dim: int) -> Any:
+        return self.shape[dim]
+
+    def dim(self) -> int:
+        return len(self._sizes)
+
+    def view(self, *sizes: Any) -> "Deferred":
+        """A new shape keeps the order of the elements, so only the model's code reads it."""
+        if self.heads_first or isinstance(sizes[0], torch.dtype):
+            raise TypeError("the value is reordered or reinterpreted")
+        return self._copy(sizes[0] if isinstance(sizes[0], (tuple, list)) else sizes)
+
+    reshape = view
+
+    def view_as(self, other: Any) -> "Deferred":
+        return self.view(*other.shape[:])
+
+    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> "Deferred":
+        shape = self.shape
+        return self.view(*shape[:start_dim], -1, *shape[end_dim:][1:])
+
+    def unflatten(self, dim: int, sizes: Any) -> "Deferred":
+        shape = self.shape
+        return self.view(*shape[:dim], *sizes, *shape[dim:][1:])
+
+    def contiguous(self) -> "Deferred":
         return self
 
-    reshape = view_as = flatten = contiguous = view
+    def transpose(self, first: int, second: int) -> "Deferred":
+        if (first, second) != (1, 2) or len(self._sizes) != 4:
+            raise TypeError("the value is reordered")
+        batch, one, other, head_dim = self._sizes
+        result = self._copy((batch, other, one, head_dim))
+        result.heads_first = not self.heads_first
+        return result
+
+    def split(self, widths: Any, dim: int = 0) -> list["Deferred"]:
+        parts, start = [], 0
+        for width in widths:
+            parts.append(self._cut(start, start + width, dim))
+            start += width
+        return parts
+
+    def __getitem__(self, index: Any) -> "Deferred":
+        leading, columns = index
+        if leading is not Ellipsis or columns.step is not None:
+            raise TypeError("the value is indexed")
+        return self._cut(columns.start or 0, self._sizes[-1] if columns.stop is None else columns.stop, -1)
+
+    def taken_from(self, product: Tensor) -> "Deferred":
+        """The same value, now that its GEMM has run."""
+        assert self.columns is not None
+        result = self._copy(self._sizes)
+        result.source, result.columns = product[..., self.columns[0] : self.columns[1]], None
+        return result
+
+    def _cut(self, start: int, stop: int, dim: int) -> "Deferred":
+        width = self._sizes[-1]
+        is_whole = self.columns == (0, width) and self.norm is None and self.positions is None
+        if not is_whole or dim != -1 or not 0 <= start < stop <= width:
+            raise TypeError("only the columns of a whole product can be split")
+        return Deferred(self.source, (*self._sizes[:-1], stop - start), (start, stop))
+
+    def _copy(self, sizes: Any) -> "Deferred":
+        result = Deferred(self.source, sizes, self.columns)
+        result.norm, result.rope, result.table, result.positions = self.norm, self.rope, self.table, self.positions
+        result.heads_first = self.heads_first
+        return result
 
 
-class CheckedParts:
-    """The parts of a layer as the plugin found them. A layer in which one is later replaced defers nothing."""
-
-    def __init__(self, layer: Any, *names: str) -> None:
-        self._layer, self._parts = layer, [(name, getattr(layer, name, None)) for name in names]
-
-    def unchanged(self) -> bool:
-        return all(getattr(self._layer, name, None) is part for name, part in self._parts)
+def multiplied(x: Tensor, out_features: int) -> Deferred:
+    return Deferred(x, (*x.shape[:-1], out_features), (0, out_features))
 
 
 def normed(x: Tensor | Deferred, norm: Any) -> Deferred:
-    if isinstance(x, Deferred):
-        raise TypeError("the norm is not the first step")
-    return Deferred(x, norm)
+    result = _deferred(x)
+    if result.norm is not None or result.positions is not None:
+        raise TypeError("a norm comes after another step")
+    result.norm = norm
+    return result
 
 
-def rotated(x: Tensor | Deferred, rope: Any, positions: Tensor) -> Deferred:
-    if not isinstance(x, Deferred):
-        return Deferred(x, None, rope, positions)
-    if x.rope is not None:
-        raise TypeError("Q or K is rotated twice")
-    return Deferred(x.source, x.norm, rope, positions)
+def rotated(x: Tensor | Deferred, positions: Tensor, rope: Any = None, table: Tensor | None = None) -> Deferred:
+    result = _deferred(x)
+    if result.positions is not None or result.heads_first:
+        raise TypeError("the value is rotated twice, or with its heads first")
+    result.positions, result.rope, result.table = positions, rope, table
+    return result
+
+
+def _deferred(x: Tensor | Deferred) -> Deferred:
+    return x._copy(x._sizes) if isinstance(x, Deferred) else Deferred(x, x.shape)
+
+
+def _is_inferred(size: Any) -> bool:
+    return isinstance(size, int) and size == -1

@@ -7,6 +7,7 @@ from torch import Tensor
 
 import rope_kernels as rk
 from rope_kernels.integrations.engines.calls import count_heads, prepared
+from rope_kernels.integrations.engines.fallbacks import Unsupported
 from rope_kernels.ops.latent.cache import CacheFormat
 from rope_kernels.ops.latent.spec import PACKED_ROWS, NormSpan
 from rope_kernels.runtime.devices import is_capturing
@@ -42,7 +43,7 @@ def cache_latent(
         positions = _constant(-1, torch.int64, latent.device).expand(len(latent))
         table = _constant(0, torch.float32, latent.device, 1, rotary_dim)
     if positions is None or table is None:
-        raise ValueError("positions and a table go together")
+        raise Unsupported("positions and a table go together")
     op = prepared(
         rk.LatentRoPEForward,
         latent,
@@ -82,7 +83,7 @@ def unit_scale(device: torch.device) -> Tensor:
 def pages_of(size: int, pages: Tensor) -> Tensor:
     """The op takes the size of a page from the cache's shape, where the engines' kernels are told it."""
     if pages.dim() != 3 or pages.shape[1] != size:
-        raise ValueError(f"the cache must have pages of {size} rows, got shape {list(pages.shape)}")
+        raise Unsupported(f"the cache must have pages of {size} rows, got shape {list(pages.shape)}")
     return pages
 
 
@@ -104,5 +105,5 @@ def v4_parts(x: Tensor) -> tuple[Tensor, Tensor]:
 def _constant(value: int, dtype: torch.dtype, device: torch.device, *shape: int) -> Tensor:
     """Kept, as a CUDA graph may capture it. The copy from the host has ended when this returns, for every stream."""
     if is_capturing(device):  # it would have its value only after a replay
-        raise ValueError("the first call came during the capture of a CUDA graph")
+        raise Unsupported("the first call came during the capture of a CUDA graph")
     return torch.full(shape, value, dtype=dtype, device="cpu").to(device)

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from sglang.kernels.ops.attention.dsv4.kv_layout import KVLayout
+from sglang.srt.model_executor.runner_utils.capture_mode import get_is_capture_mode
 from torch import Tensor
 
+from rope_kernels.integrations.engines.fallbacks import Unsupported
+from rope_kernels.integrations.engines.hooks import HookSet, Swap
 from rope_kernels.integrations.engines.latent import cache_latent, v4_pages, v4_parts
-from rope_kernels.integrations.engines.seams import Seam, instead
 
 STORE = "sglang.kernels.ops.attention.dsv4.attn.fused_store_cache"
 NORM_ROPE = "sglang.kernels.ops.attention.dsv4.norm_rope.fused_k_norm_rope_flashmla"
@@ -24,7 +26,7 @@ def fused_store_cache(
     freqs_cis: Tensor | None = None,
 ) -> None:
     if KVLayout.parse(layout) is not KVLayout.V4 or freqs_cis is not None:
-        raise ValueError(f"the rows must be V4's, and rotated already, got {layout=}")
+        raise Unsupported(f"the rows must be V4's, and rotated already, got {layout=}")
     cache_latent(*v4_parts(input), v4_pages(page_size, cache), indices, "v4")
 
 
@@ -41,18 +43,18 @@ def fused_k_norm_rope_flashmla(
     q: Tensor | None = None,
 ) -> None:
     if KVLayout.parse(layout) is not KVLayout.V4:
-        raise ValueError(f"the rows must be V4's, got {layout=}")
+        raise Unsupported(f"the rows must be V4's, got {layout=}")
     if q is not None:
-        raise ValueError(f"q must be None, as it is on CUDA, got shape {list(q.shape)}")
+        raise Unsupported(f"q must be None, as it is on CUDA, got shape {list(q.shape)}")
     if not freqs_cis.is_complex():  # the op would read a real one as cos and then sin
-        raise TypeError(f"freqs_cis must be complex, got {freqs_cis.dtype}")
+        raise Unsupported(f"freqs_cis must be complex, got {freqs_cis.dtype}")
     pages = v4_pages(page_size, kvcache)
     cache_latent(
         *v4_parts(kv), pages, out_loc, "v4", positions=positions, table=freqs_cis, norm="row", weight=kv_weight, eps=eps
     )
 
 
-_rows = instead(fused_store_cache)
+_rows = Swap(fused_store_cache, when=get_is_capture_mode)
 
 
 def _store(theirs: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -60,7 +62,4 @@ def _store(theirs: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return _rows(theirs, *args, **kwargs) if kwargs.get("type") == "flashmla" else theirs(*args, **kwargs)
 
 
-SEAM = Seam(
-    {STORE: _store, NORM_ROPE: instead(fused_k_norm_rope_flashmla)},
-    sources={STORE: "2d620136", NORM_ROPE: "2284e580"},
-)
+HOOKS = HookSet({STORE: _store, NORM_ROPE: Swap(fused_k_norm_rope_flashmla, when=get_is_capture_mode)})

@@ -6,18 +6,20 @@ from typing import Any
 
 import torch
 from sglang.kernels.ops.quantization.per_token_group_quant import _allocate_outputs
+from sglang.srt.model_executor.runner_utils.capture_mode import get_is_capture_mode
 from torch import Tensor
 
 import rope_kernels as rk
 from rope_kernels.integrations.engines.calls import activate_quantized
-from rope_kernels.integrations.engines.seams import Seam, instead
+from rope_kernels.integrations.engines.fallbacks import Unsupported
+from rope_kernels.integrations.engines.hooks import HookSet, Swap
 
 _fp8 = cache(rk.FP8)
 
 
 def silu_and_mul_quant(
     input: Tensor,
-    *,
+    *outputs: Any,
     fuse_silu_and_mul: bool,
     group_size: int = 128,
     scale_ue8m0: bool = False,
@@ -25,10 +27,13 @@ def silu_and_mul_quant(
     masked_m: Tensor | None = None,
     expected_m: int | None = None,
     silu_and_mul_mode: str = "legacy",
+    **others: Any,
 ) -> tuple[Tensor, Tensor]:
-    """Any other argument of SGLang's is a `TypeError`, which leaves the call to it. `expected_m` is only a hint."""
+    """`expected_m` is only a hint."""
+    if outputs or others:
+        raise Unsupported(f"we allocate the outputs and take no other options, got {', '.join(others) or 'outputs'}")
     if not column_major_scales or silu_and_mul_mode not in ("legacy", "dense"):
-        raise ValueError(f"DeepGEMM's forms alone are served, got {column_major_scales=} and {silu_and_mul_mode=}")
+        raise Unsupported(f"DeepGEMM's forms alone are served, got {column_major_scales=} and {silu_and_mul_mode=}")
     quantize = _fp8(group_size, power_of_two=scale_ue8m0, layout="packed" if scale_ue8m0 else "columns")
     codes, scales = _allocate_outputs(input, group_size, torch.float8_e4m3fn, scale_ue8m0, True, True)
     rounds = silu_and_mul_mode == "legacy"
@@ -36,7 +41,7 @@ def silu_and_mul_quant(
     return codes, scales
 
 
-_fused = instead(silu_and_mul_quant)
+_fused = Swap(silu_and_mul_quant, when=get_is_capture_mode)
 
 
 def _quantize(theirs: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -45,7 +50,4 @@ def _quantize(theirs: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 _MODULE = "sglang.kernels.ops.quantization.per_token_group_quant"
-SEAM = Seam(
-    {f"{_MODULE}.per_token_group_quant": _quantize},
-    sources={f"{_MODULE}:per_token_group_quant": "29b6ff92", f"{_MODULE}:_allocate_outputs": "d33f653b"},
-)
+HOOKS = HookSet({f"{_MODULE}.per_token_group_quant": _quantize}, relies_on=[f"{_MODULE}._allocate_outputs"])

@@ -1,25 +1,48 @@
-"""Visits each model as it is built."""
+"""Visits each model when it has loaded."""
 
-import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
-from sglang.srt.layers.radix_attention import RadixAttention
+import torch
+from sglang.srt.environ import envs
+from sglang.srt.runtime_context import get_exec
 from sglang.srt.utils import is_cuda
 
-from rope_kernels.integrations.engines.seams import Seam
+from rope_kernels.integrations.engines.fallbacks import Unsupported, logger
+from rope_kernels.integrations.engines.hooks import HookSet
+from rope_kernels.integrations.engines.plugin import Fuser
 from rope_kernels.integrations.sglang import plugin
 
 if not is_cuda():
-    raise RuntimeError("SGLang is not running on CUDA")
-
-_logger = logging.getLogger("rope_kernels")
+    raise Unsupported("SGLang is not running on CUDA")
 
 
-def _visit_model(initialize_model: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    model = initialize_model(*args, **kwargs)
-    _logger.info("%s", plugin.fuse_layers(model, RadixAttention))
-    return model
+def _fusers(device: torch.device) -> Iterator[Fuser]:
+    """A part that could not be installed may not import either."""
+    if "prologue" in plugin.installed:
+        from rope_kernels.integrations.sglang import attention
+
+        yield Fuser(attention.is_attention_layer, partial(attention.fuse, device))
+    if "projections" in plugin.installed:
+        from rope_kernels.integrations.sglang import projections
+
+        yield Fuser(projections.has_dual_gemm, partial(projections.ProjectedGate, device))
+        yield Fuser(projections.is_linear, partial(projections.fuse_linear, device))
 
 
-SEAM = Seam({"sglang.srt.model_loader.loader._initialize_model": _visit_model})
+def _pinned_by() -> str | None:
+    deterministic = get_exec().deterministic
+    if deterministic.enable_deterministic_inference or envs.SGLANG_ENABLE_DETERMINISTIC_INFERENCE.get():
+        return "--enable-deterministic-inference"
+    return "--rl-on-policy-target" if deterministic.rl_on_policy_target else None
+
+
+def _load_and_visit(load_model: Callable[..., Any], *, device: str, **arguments: Any) -> Any:
+    loaded = load_model(device=device, **arguments)
+    logger.info("%s", plugin.visit(loaded.model, _fusers(torch.device(device)), _pinned_by()))
+    return loaded
+
+
+LOADER = "sglang.srt.model_executor.model_runner_components.load_model_utils.load_model_with_memory_saver"
+HOOKS = HookSet({LOADER: _load_and_visit})

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from rope_kernels.integrations.engines.calls import rotate, rotate_patches
-from rope_kernels.integrations.engines.seams import Seam, instead
+from rope_kernels.integrations.engines.hooks import HookSet, Swap
 
 FUNCTION = "sglang.kernels.ops.attention.vision_rope.apply_fused_qk_complex_rope"
 IN_PLACE = f"{FUNCTION}_inplace"
@@ -21,7 +21,4 @@ def complex_rope_in_place(q: Tensor, k: Tensor, prepared_rope: tuple[Tensor, Ten
     return q, k
 
 
-SEAM = Seam(
-    {FUNCTION: instead(complex_rope), IN_PLACE: instead(complex_rope_in_place)},
-    sources={FUNCTION: "4bd324e2", IN_PLACE: "35a64f49"},
-)
+HOOKS = HookSet({FUNCTION: Swap(complex_rope), IN_PLACE: Swap(complex_rope_in_place)})

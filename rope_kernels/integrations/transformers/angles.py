@@ -49,11 +49,11 @@ def with_table(cos: Tensor, sin: Tensor, repeat: Repeat, batch: int) -> Angles:
     return angles
 
 
-def random_angles(layout: Layout, device: torch.device) -> Angles:
+def random_angles(layout: Layout, device: torch.device, batch: int = BATCH, tokens: int = TOKENS) -> Angles:
     """Real angles would hide a mistake in the slow channels, which hardly turn."""
-    turns = 3 * noise(BATCH, TOKENS, layout.rotary_dim // 2, seed=1)
+    turns = 3 * noise(batch, tokens, layout.rotary_dim // 2, seed=1)
     cos, sin = (_repeated(part, layout.repeat).to(device, layout.dtype) for part in (turns.cos(), turns.sin()))
-    return with_table(cos, sin, layout.repeat, BATCH)
+    return with_table(cos, sin, layout.repeat, batch)
 
 
 def swap_embedding(embedding: nn.Module, dtype: torch.dtype) -> tuple[Swap, Layouts]:

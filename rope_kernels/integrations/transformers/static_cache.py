@@ -50,7 +50,7 @@ def take_slots(cache: Any, layer: Any, k: Tensor, reservations: list[Reservation
 def stored(x: Tensor) -> Tensor:
     """The same values, which Inductor must now keep in memory. Else it computes them anew for each op of ours."""
     x = x.contiguous()
-    return x.as_strided(x.shape, x.stride())
+    return x.as_strided([*x.shape], x.stride())  # vLLM's compiler would spread a torch.Size over the arguments
 
 
 def _is_like(part: Any, shape: tuple[int, ...], k: Tensor) -> bool:

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from rope_kernels.integrations.engines.calls import activate
-from rope_kernels.integrations.engines.seams import Hook, Seam, instead
+from rope_kernels.integrations.engines.hooks import Hook, HookSet, Swap
 
 SWIGLUSTEP = "vllm.model_executor.layers.activation.swiglustep_and_mul_triton"
 
@@ -20,7 +20,7 @@ def _kernel(name: str, output: str, *parameters: str, rounds: bool = False) -> t
 
     activation.__name__ = name
     arguments = ", ".join([f"Tensor! {output}", "Tensor input", *(f"float {parameter}" for parameter in parameters)])
-    return f"_C::{name}({arguments}) -> ()", instead(activation)
+    return f"_C::{name}({arguments}) -> ()", Swap(activation)
 
 
 def swiglustep_and_mul(output: Tensor, input: Tensor, limit: float = 7.0) -> None:
@@ -39,4 +39,4 @@ KERNELS = [
     *(_kernel(name, "out") for name in ("gelu_new", "gelu_fast", "gelu_quick", "relu_squared")),
 ]
 
-SEAM = Seam({**dict(KERNELS), SWIGLUSTEP: instead(swiglustep_and_mul)}, sources={SWIGLUSTEP: "2218a689"})
+HOOKS = HookSet({**dict(KERNELS), SWIGLUSTEP: Swap(swiglustep_and_mul)})

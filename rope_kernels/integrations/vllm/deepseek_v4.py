@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rope_kernels.integrations.engines.fallbacks import Unsupported
+from rope_kernels.integrations.engines.hooks import HookSet, Swap
 from rope_kernels.integrations.engines.latent import STATIC, cache_latent, pages_of, v4_pages, v4_parts
-from rope_kernels.integrations.engines.seams import Seam, instead
 
 
 def deepseek_v4_kv_rope_insert(
@@ -45,7 +46,7 @@ def deepseek_v4_quant_insert(
 ) -> Tensor:
     """Returns a new Q, or with `padded_heads=0` an empty tensor, whatever the other options of Q are."""
     if padded_heads and (q_norm or not q_turns or q_in_chunks or padded_heads != q.shape[1]):
-        raise ValueError(
+        raise Unsupported(
             f"Q must need its rotation alone, got {q_norm=}, {q_turns=}, {q_in_chunks=} and "
             f"{q.shape[1]} heads to pad to {padded_heads}"
         )
@@ -70,14 +71,14 @@ def deepseek_v4_bf16_insert(
     q_norm: bool = True,
 ) -> None:
     if q_norm:
-        raise ValueError("Q must need its rotation alone, got q_norm=True")
+        raise Unsupported("Q must need its rotation alone, got q_norm=True")
     _, q_pe = v4_parts(q)
     _insert(kv, pages_of(page_size, cache), slots, positions, table, q_pe=q_pe, q_out=q_pe)
 
 
 def _packed(page_size: int, cache: Tensor, mxfp8: bool) -> Tensor:
     if mxfp8:
-        raise ValueError("no cache format has rows of MXFP8")
+        raise Unsupported("no cache format has rows of MXFP8")
     return v4_pages(page_size, cache)
 
 
@@ -86,14 +87,14 @@ def _insert(kv: Tensor, pages: Tensor, slots: Tensor, positions: Tensor, table: 
 
 
 _PLACES = "Tensor kv, Tensor! k_cache, Tensor slot_mapping, Tensor position_ids, Tensor cos_sin_cache"
-SEAM = Seam(
+HOOKS = HookSet(
     {
         f"_C::fused_deepseek_v4_kv_rope_insert({_PLACES}, int cache_block_size, Tensor? fp8_scale=None, "
-        "bool kv_mxfp8=False) -> ()": instead(deepseek_v4_kv_rope_insert),
+        "bool kv_mxfp8=False) -> ()": Swap(deepseek_v4_kv_rope_insert),
         f"_C::fused_deepseek_v4_qnorm_rope_kv_rope_quant_insert(Tensor q_in, {_PLACES}, int q_head_padded, float eps, "
         "int cache_block_size, bool apply_q_norm=True, bool kv_mxfp8=False, bool apply_q_rope=True, "
-        "bool is_q_interleaved=False) -> Tensor": instead(deepseek_v4_quant_insert),
+        "bool is_q_interleaved=False) -> Tensor": Swap(deepseek_v4_quant_insert),
         f"_C::fused_deepseek_v4_qnorm_rope_kv_rope_full_cache_bf16_insert(Tensor! q, {_PLACES}, float eps, "
-        "int cache_block_size, bool apply_q_norm=True) -> ()": instead(deepseek_v4_bf16_insert),
+        "int cache_block_size, bool apply_q_norm=True) -> ()": Swap(deepseek_v4_bf16_insert),
     }
 )

@@ -4,8 +4,8 @@ from functools import partial
 
 from torch import Tensor
 
+from rope_kernels.integrations.engines.hooks import HookSet, Swap
 from rope_kernels.integrations.engines.latent import cache_latent, pages_of
-from rope_kernels.integrations.engines.seams import Seam, instead
 from rope_kernels.ops.latent.cache import CacheFormat
 
 
@@ -33,9 +33,9 @@ _SCHEMA = (
     "Tensor! mqa_q, Tensor! k_cache, Tensor slot_mapping, int cache_block_size, Tensor? position_ids=None, "
     "Tensor? cos_sin_cache=None) -> ()"
 )
-SEAM = Seam(
+HOOKS = HookSet(
     {
-        _SCHEMA.format("kv_cache"): instead(partial(kimi_k3_decode_insert, None)),
-        _SCHEMA.format("ds_mla"): instead(partial(kimi_k3_decode_insert, "v3.2")),
+        _SCHEMA.format("kv_cache"): Swap(partial(kimi_k3_decode_insert, None)),
+        _SCHEMA.format("ds_mla"): Swap(partial(kimi_k3_decode_insert, "v3.2")),
     }
 )

@@ -2,8 +2,9 @@
 
 from torch import Tensor
 
+from rope_kernels.integrations.engines.fallbacks import Unsupported
+from rope_kernels.integrations.engines.hooks import HookSet, Swap
 from rope_kernels.integrations.engines.latent import STATIC, cache_latent, unit_scale
-from rope_kernels.integrations.engines.seams import Seam, instead
 from rope_kernels.ops.latent.cache import CacheFormat
 
 FORMATS: dict[str, CacheFormat] = {
@@ -58,17 +59,17 @@ def concat_and_cache_mla_rope_fused(
 def _format(cache_dtype: str, scale: Tensor) -> tuple[CacheFormat, Tensor | None]:
     """vLLM passes a scale with every cache, and only one format reads it."""
     if cache_dtype not in FORMATS:
-        raise ValueError(f"no cache format is {cache_dtype!r}")
+        raise Unsupported(f"no cache format is {cache_dtype!r}")
     cache_format = FORMATS[cache_dtype]
     return cache_format, scale if cache_format is STATIC else None
 
 
-SEAM = Seam(
+HOOKS = HookSet(
     {
         "_C_cache_ops::concat_and_cache_mla(Tensor kv_c, Tensor k_pe, Tensor! kv_cache, Tensor slot_mapping, "
-        "str kv_cache_dtype, Tensor scale, bool skip_scale=False) -> ()": instead(concat_and_cache_mla),
+        "str kv_cache_dtype, Tensor scale, bool skip_scale=False) -> ()": Swap(concat_and_cache_mla),
         "_C_cache_ops::concat_and_cache_mla_rope_fused(Tensor positions, Tensor! q_pe, Tensor! k_pe, Tensor kv_c, "
         "Tensor cos_sin_cache, bool is_neox, Tensor slot_mapping, Tensor! kv_cache, str kv_cache_dtype, "
-        "Tensor kv_cache_scale) -> ()": instead(concat_and_cache_mla_rope_fused),
+        "Tensor kv_cache_scale) -> ()": Swap(concat_and_cache_mla_rope_fused),
     }
 )

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from rope_kernels.integrations.engines.calls import rotate_patches
-from rope_kernels.integrations.engines.seams import Seam, instead
+from rope_kernels.integrations.engines.hooks import HookSet, Swap
 
 FUNCTION = "vllm.model_executor.layers.rotary_embedding.packed_qk_rope.packed_qk_rope_"
 
@@ -13,4 +13,4 @@ def packed_qk_rope(xqkv: Tensor, freqs_cis: Tensor) -> None:
     rotate_patches(q, k, q, k, freqs_cis)
 
 
-SEAM = Seam({FUNCTION: instead(packed_qk_rope)}, sources={FUNCTION: "4b4bbb18"})
+HOOKS = HookSet({FUNCTION: Swap(packed_qk_rope)})

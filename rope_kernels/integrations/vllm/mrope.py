@@ -5,7 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from rope_kernels.integrations.engines.calls import mrope_options, rotate
-from rope_kernels.integrations.engines.seams import Seam, instead
+from rope_kernels.integrations.engines.fallbacks import Unsupported
+from rope_kernels.integrations.engines.hooks import HookSet, Swap
 
 FORWARD = "vllm.model_executor.layers.rotary_embedding.mrope.MRotaryEmbedding.forward_cuda"
 
@@ -14,7 +15,7 @@ def mrope(
     layer: Any, positions: Tensor, query: Tensor, key: Tensor, offsets: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     if offsets is not None:
-        raise ValueError("positions have offsets")
+        raise Unsupported("positions have offsets")
     # vLLM works in place on three axes, and leaves its inputs alone on one.
     q, k = (query, key) if positions.dim() == 2 else (query.new_empty(query.shape), key.new_empty(key.shape))
     table = layer._match_cos_sin_cache_dtype(query)
@@ -22,4 +23,4 @@ def mrope(
     return q, k
 
 
-SEAM = Seam({FORWARD: instead(mrope)}, sources={FORWARD: "8d94b667"})
+HOOKS = HookSet({FORWARD: Swap(mrope)})

@@ -1,17 +1,25 @@
-"""Attention whose Q and K are still owed their norm and rotation: one launch does those and the KV write."""
+"""The launch that does a layer's norm, RoPE and KV write, and at decode its QKV projection too.
 
-from collections.abc import Callable
+vLLM keeps its own write out of its piecewise graphs only so that Inductor can reuse one graph for all layers. It
+hoists the layer's name, so ours can stay inside, where a replay costs no Python. The runner keeps each step's slots
+in one buffer, and has none only while it measures memory, which no graph does.
+"""
+
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
+from torch.nn import functional
 from vllm.model_executor.layers.attention.attention import get_attention_context
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.utils.torch_utils import LayerNameType, _encode_layer_name, _resolve_layer_name, direct_register_custom_op
 
-from rope_kernels.integrations.engines.calls import fused
 from rope_kernels.integrations.engines.deferred import Deferred
-from rope_kernels.integrations.engines.seams import REFUSALS, Seam, report_refusal
+from rope_kernels.integrations.engines.fallbacks import REFUSALS, fall_back, passed_on, served
+from rope_kernels.integrations.engines.hooks import HookSet
+from rope_kernels.integrations.engines.prologue import PrologueOps
 
 FP8_CACHES = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 PLAIN_CACHES = ("auto", "bfloat16", "float16")
@@ -19,105 +27,183 @@ PLAIN_CACHES = ("auto", "bfloat16", "float16")
 
 @dataclass(frozen=True)
 class Prologue:
-    """The layers that the launch stands for, any of which may be `None`, and the fused op's options for them."""
+    """What an `Attention` keeps as `rope_kernels_prologue`: our ops, and the layers that they stand for, or `None`.
 
+    Attributes:
+        traces_both: A traced call runs those layers too, and `compile_ranges` keeps one way in each graph.
+    """
+
+    ops: PrologueOps
     q_norm: Any
     k_norm: Any
+    v_norm: Any
     rope: Any
-    norm_options: dict[str, Any]
-    rope_options: dict[str, Any]
+    is_neox: bool
+    gpu_bound_tokens: int
+    traces_both: bool
 
 
-def attend(attn: Any, q: Deferred, k: Deferred, v: Tensor) -> Tensor:
-    """What `Attention.forward` returns. Weights and the table enter the graph here, since vLLM may replace them."""
-    query = q.source.reshape(-1, attn.num_heads, attn.head_size)
-    key, value = (x.reshape(-1, attn.num_kv_heads, attn.head_size) for x in (k.source, v))
-    q_out = query.new_empty(query.shape, dtype=query.dtype if attn.query_quant is None else torch.float8_e4m3fn)
-    k_out, output = key.new_empty(key.shape), query.new_empty(query.shape)
+def attend(
+    attn: Any, qkv_proj: Any, max_tokens: int, q: Deferred, k: Deferred, v: Any, output_shape: Any, output_dtype: Any
+) -> Tensor:
+    """Launch what Q, K and V still need, and return what `Attention.forward` does for a cache that is written.
+
+    Weights and the table enter a traced graph here, since vLLM may replace them.
+    """
+    x = q.source
+    launch: Any
+    if q.columns is None:
+        inputs: list[Any] = [x.reshape(-1, attn.num_heads, attn.head_size)]
+        value = v.source if isinstance(v, Deferred) else v
+        inputs += [each.reshape(-1, attn.num_kv_heads, attn.head_size) for each in (k.source, value)]
+        op, launch = torch.ops.vllm.rope_kernels_norm_rope_cache, _norm_rope_cache
+    else:
+        inputs = [x if x.dim() == 2 else x.reshape(-1, x.shape[-1]), qkv_proj.weight, qkv_proj.bias, max_tokens]
+        op, launch = torch.ops.vllm.rope_kernels_qkv, _qkv
+    q_dtype = x.dtype if attn.query_quant is None else torch.float8_e4m3fn
+    q_out = x.new_empty((inputs[0].shape[0], attn.num_heads * attn.head_size), dtype=q_dtype)
     weights = (None, None) if q.norm is None else (q.norm.weight, k.norm.weight)
-    table = None if q.rope is None else q.rope.cos_sin_cache
-    name = _encode_layer_name(attn.layer_name)
-    # With nothing between these two, vLLM makes no graph of its own there. Attention reads q_out, so it runs second.
-    torch.ops.vllm.rope_kernels_prologue(query, key, value, q_out, k_out, *weights, q.positions, table, name)
-    torch.ops.vllm.unified_attention_with_output(q_out, k_out, value, output, name)
-    return output.view(-1, attn.num_heads * attn.head_size)
+    table = q.table if q.rope is None else q.rope.cos_sin_cache
+    # Attention reads q_out, so it runs second. An eager call skips the dispatcher, for the host's sake.
+    if is_compiling():
+        op(*inputs, q_out, *weights, q.positions, table, _encode_layer_name(attn.layer_name))
+        if (prologue := attn.rope_kernels_prologue).traces_both:
+            query, key, value = inputs if q.columns is None else _split(attn, functional.linear(*inputs[:3]))
+            theirs, key, value = _run_layers(attn, query, key, value, q.norm is not None, q.positions, table)
+            torch.ops.vllm.rope_kernels_write_cache(theirs, key, value, _encode_layer_name(attn.layer_name))
+            q_out = torch.ops.vllm.rope_kernels_either(q_out, theirs, max_tokens, prologue.gpu_bound_tokens)
+    else:
+        launch(*inputs, q_out, *weights, q.positions, table, attn.layer_name)
+    result: Tensor = attn.forward(q_out, None, None, output_shape, output_dtype or x.dtype)
+    return result
 
 
-def _prologue(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
+def _qkv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    max_tokens: int,
     q_out: Tensor,
-    k_out: Tensor,
     q_weight: Tensor | None,
     k_weight: Tensor | None,
     positions: Tensor | None,
     table: Tensor | None,
     layer_name: LayerNameType,
 ) -> None:
+    attn, cache, slots = _context(layer_name)
+    tensors = _arguments(attn, cache, slots, q_out, q_weight, k_weight, positions, table)
+    if slots is None or x.shape[0] > max_tokens:
+        passed_on["qkv"] += 1
+    else:
+        try:
+            op = attn.rope_kernels_prologue.ops.projection(table, q_weight, weight.shape[1], bias is not None)
+            op.execute(x, weight, bias=bias, **tensors)
+        except REFUSALS as refusal:
+            fall_back("qkv", refusal)
+        else:
+            served["qkv"] += 1
+            return
+    _launch(attn, *_split(attn, functional.linear(x, weight, bias)), tensors)
+
+
+def _norm_rope_cache(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_out: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    positions: Tensor | None,
+    table: Tensor | None,
+    layer_name: LayerNameType,
+) -> None:
+    attn, cache, slots = _context(layer_name)
+    _launch(attn, q, k, v, _arguments(attn, cache, slots, q_out, q_weight, k_weight, positions, table))
+
+
+def _write_cache(q: Tensor, k: Tensor, v: Tensor, layer_name: LayerNameType) -> None:
+    """vLLM's own write. It claims to write Q too, so that it stays before attention, and goes if that Q does."""
+    attn, cache, slots = _context(layer_name)
+    if slots is not None:
+        attn.impl.do_kv_cache_update(attn, k, v, cache, slots)
+
+
+def _either(ours: Tensor, theirs: Tensor, max_tokens: int, gpu_bound_tokens: int) -> Tensor:
+    """Marks two ways to one result, for `compile_ranges` to choose from."""
+    return ours.clone()
+
+
+def _split(attn: Any, product: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    kv_width = attn.num_kv_heads * attn.head_size
+    q, k, v = product.split_with_sizes((attn.num_heads * attn.head_size, kv_width, kv_width), 1)
+    return q, k, v
+
+
+def _context(layer_name: LayerNameType) -> tuple[Any, Tensor, Tensor | None]:
+    """The layer, its cache, and its slots if it is to write them."""
     _, attn, cache, slots = get_attention_context(_resolve_layer_name(layer_name))
-    layers: Prologue = attn.rope_kernels_prologue
-    if attn.kv_sharing_target_layer_name is not None:
-        slots = None
-    options: dict[str, Any] = {"qk_norm": False, "per_head_scales": True}
-    tensors: dict[str, Any] = {"positions": positions, "cos_sin": table, "q_out": q_out, "k_out": k_out}
-    if table is not None:
-        options |= layers.rope_options
-    if q_weight is not None:
-        options |= {"qk_norm": True, "weight_dtype": q_weight.dtype, **layers.norm_options}
-        tensors |= {"q_weight": q_weight, "k_weight": k_weight}
-    if q_out.dtype != q.dtype:
-        options["q_dtype"], tensors["q_scale"] = q_out.dtype, attn._q_scale
-    if slots is not None:  # there are none while vLLM measures its memory
-        options |= {"cache_dtype": FP8_CACHES.get(attn.kv_cache_dtype, q.dtype), "short_slots": True}
-        tensors["k_cache"], tensors["v_cache"] = cache.transpose(1, 2).chunk(2, dim=-1)
-        tensors |= {"v": v, "slots": slots}
+    return attn, cache, slots if attn.kv_sharing_target_layer_name is None else None
+
+
+def _arguments(
+    attn: Any,
+    cache: Tensor,
+    slots: Tensor | None,
+    q_out: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    positions: Tensor | None,
+    table: Tensor | None,
+) -> dict[str, Any]:
+    """Those of `FusedRoPEForward.execute`, less its inputs."""
+    tensors = {"q_out": q_out, "q_weight": q_weight, "k_weight": k_weight, "positions": positions, "cos_sin": table}
+    if q_out.dtype is torch.float8_e4m3fn:
+        tensors["q_scale"] = attn._q_scale
+    if slots is not None:
+        tensors["k_cache"], tensors["v_cache"] = cache.transpose(1, 2).chunk(2, -1)
+        tensors["slots"] = slots
         if attn.kv_cache_dtype in FP8_CACHES:
-            tensors |= {"k_scale": attn._k_scale, "v_scale": attn._v_scale}
+            tensors["k_scale"], tensors["v_scale"] = attn._k_scale, attn._v_scale
+    return tensors
+
+
+def _launch(attn: Any, q: Tensor, k: Tensor, v: Tensor, tensors: dict[str, Any]) -> None:
+    caches = "slots" in tensors
     try:
-        op = fused(q, k, attn.head_size, table, table is None or layers.rope.is_neox_style, **options)
-        op.execute(q, k, **tensors)
+        op = attn.rope_kernels_prologue.ops.fused(tensors["cos_sin"], tensors["q_weight"], caches)
+        op.execute(q, k, v if caches else None, k_out=None if caches else k.new_empty(k.shape), **tensors)
     except REFUSALS as refusal:
-        report_refusal("norm + RoPE + KV write", refusal)
-        _run_layers(attn, q, k, q_out, k_out, positions, q_weight is not None)
-        if slots is not None:
-            attn.impl.do_kv_cache_update(attn, k_out, v, cache, slots)
+        fall_back("prologue", refusal)
+        q, k, v = _run_layers(attn, q, k, v, tensors["q_weight"] is not None, tensors["positions"], tensors["cos_sin"])
+        tensors["q_out"].copy_(q)
+        _write_cache(q, k, v, attn.layer_name)
+    else:
+        served["prologue"] += 1
 
 
 def _run_layers(
-    attn: Any, q: Tensor, k: Tensor, q_out: Tensor, k_out: Tensor, positions: Tensor | None, normed: bool
-) -> None:
+    attn: Any, q: Tensor, k: Tensor, v: Tensor, is_normed: bool, positions: Tensor | None, table: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Q as attention takes it, and the heads of K and V, by vLLM's own layers."""
     layers: Prologue = attn.rope_kernels_prologue
-    # RoPE may work in place, and this op must not write its inputs.
-    q, k = (layers.q_norm(q), layers.k_norm(k)) if normed else (q.clone(), k.clone())
+    head_dim = attn.head_size
+    q, k, v = [x.reshape(x.shape[0], -1, head_dim) for x in (q, k, v)]
+    # RoPE may work in place, and our ops must not write their inputs.
+    q, k = (layers.q_norm(q), layers.k_norm(k)) if is_normed else (q.clone(), k.clone())
     q, k = q.flatten(1), k.flatten(1)
-    if positions is not None:
+    if table is not None and layers.rope is not None:
         q, k = layers.rope(positions, q, k)
+    elif table is not None:
+        q, k = RotaryEmbedding.forward_static(positions, q, k, head_dim, table.shape[-1], table, layers.is_neox)
     if attn.query_quant is not None:
         q, _ = attn.query_quant(q, attn._q_scale)
-    q_out.copy_(q.view(q_out.shape))
-    k_out.copy_(k.view(k_out.shape))
+    return q, k.view(v.shape), v if layers.v_norm is None else layers.v_norm(v)
 
 
-def _split_like_the_kv_write(set_splitting_ops: Callable[..., None], config: Any, *args: Any, **kwargs: Any) -> None:
-    """Where vLLM keeps its own write out of the piecewise graphs, keep ours out."""
-    set_splitting_ops(config, *args, **kwargs)
-    ours, splitting_ops = "vllm::rope_kernels_prologue", config.splitting_ops
-    if "vllm::unified_kv_cache_update" in splitting_ops and ours not in splitting_ops:
-        splitting_ops.append(ours)
+direct_register_custom_op("rope_kernels_qkv", _qkv, ["q_out"], lambda *_: None)
+direct_register_custom_op("rope_kernels_norm_rope_cache", _norm_rope_cache, ["q_out"], lambda *_: None)
+direct_register_custom_op("rope_kernels_write_cache", _write_cache, ["q"], lambda *_: None)
+direct_register_custom_op("rope_kernels_either", _either, fake_impl=lambda ours, *_: torch.empty_like(ours))
 
-
-direct_register_custom_op("rope_kernels_prologue", _prologue, ["q_out", "k_out"], lambda *_: None)
-
-_LAYERS = "vllm.model_executor.layers"
-SEAM = Seam(
-    {"vllm.config.compilation.CompilationConfig.set_splitting_ops_for_v1": _split_like_the_kv_write},
-    sources={
-        f"{_LAYERS}.attention.attention.Attention.forward": "65656a7e",
-        f"{_LAYERS}.attention.attention.unified_kv_cache_update": "7607d491",
-        f"{_LAYERS}.layernorm.RMSNorm.forward_native": "b2a90b87",
-        f"{_LAYERS}.layernorm.GemmaRMSNorm.forward_native": "a8da89bf",
-        f"{_LAYERS}.rotary_embedding.base.RotaryEmbedding.forward_native": "468211d7",
-        f"{_LAYERS}.rotary_embedding.mrope.MRotaryEmbedding.forward_native": "23f89f64",
-    },
-)
+# Each layer gets its own hook, when its model has loaded.
+HOOKS = HookSet({})

@@ -7,7 +7,8 @@ from torch import Tensor
 
 import rope_kernels as rk
 from rope_kernels.integrations.engines.calls import activate_quantized
-from rope_kernels.integrations.engines.seams import Seam, instead
+from rope_kernels.integrations.engines.fallbacks import Unsupported
+from rope_kernels.integrations.engines.hooks import HookSet, Swap
 
 # vLLM keeps the scale of a dense MLP's group at 1 / (448 · 512) or more.
 DENSE_FLOOR = 1 / 512
@@ -18,7 +19,7 @@ _fp8 = cache(rk.FP8)
 
 def silu_and_mul_quant(result: Tensor, input: Tensor, scale: Tensor) -> None:
     if not result.is_contiguous():  # or the codes would go to a copy
-        raise ValueError(f"result must be contiguous, got strides {result.stride()}")
+        raise Unsupported(f"result must be contiguous, got strides {result.stride()}")
     x, out = input.flatten(0, -2), result.flatten(0, -2)
     activate_quantized("silu_and_mul", STATIC, x, out, scale=scale, round_activation=True)
 
@@ -27,7 +28,7 @@ def silu_and_mul_per_block_quant(
     out: Tensor, input: Tensor, scales: Tensor, group: int, scale_ub: Tensor | None = None, transposed: bool = False
 ) -> None:
     if scale_ub is not None:
-        raise ValueError("no format has an upper bound on its scales")
+        raise Unsupported("no format has an upper bound on its scales")
     quantize = _fp8(group, floor=DENSE_FLOOR, layout="columns" if transposed else "rows")
     activate_quantized("silu_and_mul", quantize, input, out, scales)
 
@@ -42,12 +43,12 @@ def persistent_masked_m_silu_mul_quant(
         activate_quantized("silu_and_mul_with_clamp", quantize, input, y_q, y_s, counts=counts, limit=clamp_limit)
 
 
-SEAM = Seam(
+HOOKS = HookSet(
     {
-        "_C::silu_and_mul_quant(Tensor! result, Tensor input, Tensor scale) -> ()": instead(silu_and_mul_quant),
+        "_C::silu_and_mul_quant(Tensor! result, Tensor input, Tensor scale) -> ()": Swap(silu_and_mul_quant),
         "_C::silu_and_mul_per_block_quant(Tensor! out, Tensor input, Tensor! scales, int group_size, "
-        "Tensor? scale_ub=None, bool is_scale_transposed=False) -> ()": instead(silu_and_mul_per_block_quant),
+        "Tensor? scale_ub=None, bool is_scale_transposed=False) -> ()": Swap(silu_and_mul_per_block_quant),
         "_C::persistent_masked_m_silu_mul_quant(Tensor input, Tensor counts, Tensor! y_q, Tensor! y_s, "
-        "bool use_ue8m0, float? clamp_limit=None) -> ()": instead(persistent_masked_m_silu_mul_quant),
+        "bool use_ue8m0, float? clamp_limit=None) -> ()": Swap(persistent_masked_m_silu_mul_quant),
     }
 )

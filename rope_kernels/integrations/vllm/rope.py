@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from rope_kernels.integrations.engines.calls import rotate
-from rope_kernels.integrations.engines.seams import Seam, instead
+from rope_kernels.integrations.engines.hooks import HookSet, Swap
 
 
 def rotary_embedding(
@@ -32,11 +32,11 @@ def rotary_embedding_out(
     rotate(positions, q, k, q_out, k_out, head_dim, table, is_neox, fma_order="complex")
 
 
-SEAM = Seam(
+HOOKS = HookSet(
     {
         "_C::rotary_embedding(Tensor positions, Tensor! query, Tensor!? key, int head_size, Tensor cos_sin_cache, "
-        "bool is_neox, int rope_dim_offset=0, bool inverse=False) -> ()": instead(rotary_embedding),
+        "bool is_neox, int rope_dim_offset=0, bool inverse=False) -> ()": Swap(rotary_embedding),
         "_C::rotary_embedding_out(Tensor positions, Tensor query, Tensor? key, Tensor! query_out, Tensor!? key_out, "
-        "int head_size, Tensor cos_sin_cache, bool is_neox) -> ()": instead(rotary_embedding_out),
+        "int head_size, Tensor cos_sin_cache, bool is_neox) -> ()": Swap(rotary_embedding_out),
     }
 )

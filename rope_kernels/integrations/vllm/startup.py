@@ -1,37 +1,89 @@
-"""Keys vLLM's cache of compiled graphs by the plugin, and visits each model as it is built."""
+"""Visits each model when it has loaded, swaps kernels in CUDA graphs, and keys vLLM's compile cache by the plugin."""
 
-from collections.abc import Callable
+import hashlib
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+from vllm import envs
 from vllm.logger import init_logger
-from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
 
 import rope_kernels as rk
-from rope_kernels.integrations.engines.seams import SWITCH, Seam
-from rope_kernels.integrations.vllm import plugin
+from rope_kernels.integrations.engines.fallbacks import Unsupported
+from rope_kernels.integrations.engines.hooks import HookSet
+from rope_kernels.integrations.engines.plugin import Fuser
+from rope_kernels.integrations.engines.settings import SWITCH
+from rope_kernels.integrations.vllm import eager_steps, plugin
+from rope_kernels.integrations.vllm.wrapping import swapped_kernels
 
 if not current_platform.is_cuda():
-    raise RuntimeError("vLLM is not running on CUDA")
+    raise Unsupported("vLLM is not running on CUDA")
 
 # vLLM shows only the loggers under its own.
 _logger = init_logger("vllm.rope_kernels")
 
 
-def _add_to_cache_key(compile_factors: Callable[[], dict[str, object]]) -> dict[str, object]:
-    return compile_factors() | {SWITCH: " ".join([rk.__version__, *plugin.installed])}
+def _fusers(config: Any, model: Any) -> Iterator[Fuser]:
+    """A part that could not be installed may not import either."""
+    if "prologue" in plugin.installed:
+        from rope_kernels.integrations.vllm import attention
+
+        yield Fuser(attention.is_attention_layer, partial(attention.fuse, config, model))
+    if "projections" in plugin.installed:
+        from rope_kernels.integrations.vllm import linears, mlp
+
+        yield Fuser(mlp.is_gated_mlp, partial(mlp.fuse, config))
+        yield Fuser(linears.is_linear, partial(linears.fuse, config))
 
 
-def _visit_model(initialize_model: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    model = initialize_model(*args, **kwargs)
-    _logger.info_once("%s", plugin.fuse_layers(model, Attention))
+def _visit_models(get_model_loader: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    loader = get_model_loader(*args, **kwargs)
+    loader.load_model = partial(_load_and_visit, loader.load_model)
+    return loader
+
+
+def _load_and_visit(load_model: Callable[..., Any], vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
+    from rope_kernels.integrations.vllm import compile_ranges  # only a worker needs Inductor
+
+    compile_ranges.add_pass(vllm_config.compilation_config)
+    model = load_model(vllm_config, *args, **kwargs)
+    pinned_by = "VLLM_BATCH_INVARIANT" if envs.VLLM_BATCH_INVARIANT else None
+    _logger.info_once("%s", plugin.visit(model, _fusers(vllm_config, model), pinned_by))
+    compile_ranges.split_range(vllm_config.compilation_config, model)
+    eager_steps.spare_the_host(vllm_config.compilation_config, model)
+    # vLLM trusts whatever it finds in a folder that the user names.
+    if folder := vllm_config.compilation_config.cache_dir:
+        named = re.sub(r"/rope_kernels-\w+$", "", folder)
+        vllm_config.compilation_config.cache_dir = str(Path(named, f"rope_kernels-{_graph_key()}"))
     return model
 
 
-SEAM = Seam(
+def _add_to_cache_key(compile_factors: Callable[[], dict[str, object]]) -> dict[str, object]:
+    return compile_factors() | {SWITCH: _graph_key()}
+
+
+def _graph_key() -> str:
+    """All that decides which of our ops a traced model calls, and with which limits."""
+    return hashlib.sha256(repr((rk.__version__, plugin.report().fused)).encode()).hexdigest()[:16]
+
+
+@contextmanager
+def _capture_our_kernels(graph_capture: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[Any]:
+    """vLLM warms each graph up in this context too, which is when a kernel compiles."""
+    with graph_capture(*args, **kwargs) as context, swapped_kernels():
+        yield context
+
+
+HOOKS = HookSet(
     {
         "vllm.envs.compile_factors": _add_to_cache_key,
-        "vllm.model_executor.model_loader.utils.initialize_model": _visit_model,
+        "vllm.model_executor.model_loader.get_model_loader": _visit_models,
+        "vllm.distributed.parallel_state.graph_capture": _capture_our_kernels,
     },
-    sources={"vllm.compilation.caching.compute_env_and_config_hashes": "24ea727d"},
+    relies_on=["vllm.compilation.caching.compute_env_and_config_hashes"],
+    all_or_none=True,
 )

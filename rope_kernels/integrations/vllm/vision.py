@@ -6,7 +6,7 @@ from torch import Tensor
 
 import rope_kernels as rk
 from rope_kernels.integrations.engines.calls import prepared
-from rope_kernels.integrations.engines.seams import Seam, instead
+from rope_kernels.integrations.engines.hooks import HookSet, Swap
 
 FORWARD = "vllm.model_executor.layers.rotary_embedding.common.ApplyRotaryEmb.forward_cuda"
 
@@ -28,4 +28,4 @@ def _halves(x: Tensor) -> tuple[Tensor, ...]:
     return (x.squeeze(0) if x.dim() == 4 else x).chunk(2, dim=-2)
 
 
-SEAM = Seam({FORWARD: instead(apply_rotary_emb)}, sources={FORWARD: "6338ed37"})
+HOOKS = HookSet({FORWARD: Swap(apply_rotary_emb)})

@@ -1,32 +1,53 @@
 """Puts a hook around a function of vLLM, or around the kernel of one of its torch ops."""
 
-import pkgutil
 import sys
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial, wraps
 from typing import Any
 
 import torch
 
-from rope_kernels.integrations.engines.seams import Hook
+from rope_kernels.integrations.engines.fallbacks import Unsupported, fall_back
+from rope_kernels.integrations.engines.hooks import Hook
+from rope_kernels.integrations.engines.releases import EngineChanged, resolve
 
-# A kernel is registered for as long as its library lives.
-_libraries: list[torch.library.Library] = []
+# Each op with its dispatch key and our kernel.
+_kernels: list[tuple[Any, str, Callable[..., Any]]] = []
 
 
 def wrap(target: str, hook: Hook) -> Callable[[], None]:
-    """Check a function's dotted name or an op's whole schema, and return what puts the hook there."""
+    """Check a function's dotted name or an op's schema, and return what puts the hook there."""
     if "::" not in target:
-        return partial(_wrap_function, target, pkgutil.resolve_name(target), hook)
+        return partial(_wrap_function, target, resolve(target), hook)
 
     from vllm.platforms import current_platform
 
     namespace, name = target.partition("(")[0].split("::")
-    op = getattr(getattr(torch.ops, namespace), name).default
-    if op._schema != torch._C.parse_schema(target):
-        raise ValueError(f"the schema has changed to {op._schema}")
-    key = current_platform.dispatch_key
-    return partial(_wrap_kernel, op, key, torch.library.get_kernel(op, key), hook)
+    op, key = getattr(getattr(torch.ops, namespace), name).default, current_platform.dispatch_key
+    known = torch._C.parse_schema(target)
+    _require_compatible(op._schema, known)
+    return partial(_kernels.append, (op, key, partial(_kernel, op, known, torch.library.get_kernel(op, key), hook)))
+
+
+@contextmanager
+def swapped_kernels() -> Iterator[None]:
+    """Give the ops our kernels, for as long as CUDA graphs are captured.
+
+    Outside a graph, the trip through Python would cost the host more than a kernel saves the GPU. An op keeps its
+    name and schema, so vLLM's compiled graphs and fusion passes stay as they are.
+    """
+    libraries = {op.namespace: torch.library.Library(op.namespace, "IMPL") for op, _, _ in _kernels}
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for op, key, kernel in _kernels:
+                libraries[op.namespace].impl(op, kernel, key, with_keyset=True, allow_override=True)
+        yield
+    finally:
+        for library in libraries.values():
+            library._destroy()
 
 
 def _wrap_function(target: str, theirs: Callable[..., Any], hook: Hook) -> None:
@@ -37,16 +58,35 @@ def _wrap_function(target: str, theirs: Callable[..., Any], hook: Hook) -> None:
     owner, _, name = target.rpartition(".")
     modules = [module for key, module in sys.modules.copy().items() if key.startswith("vllm.") and module]
     importers = [module for module in modules if vars(module).get(name) is theirs]
-    for holder in [pkgutil.resolve_name(owner), *importers]:
+    for holder in [resolve(owner), *importers]:
         setattr(holder, name, wrapper)
 
 
-def _wrap_kernel(op: Any, key: str, theirs: Any, hook: Hook) -> None:
-    """The op keeps its name and schema, so vLLM's graphs and fusion passes stay as they are."""
+def _require_compatible(schema: Any, known: Any) -> None:
+    """The known arguments may have moved or become optional, and new ones may have come with defaults."""
 
-    def kernel(keys: Any, *args: Any) -> Any:
-        return hook(partial(theirs.call_boxed, keys), *args)
+    def described(argument: Any) -> tuple[Any, ...]:
+        kind = argument.type.getElementType() if isinstance(argument.type, torch.OptionalType) else argument.type
+        return str(kind), argument.is_write, argument.default_value
 
-    library = torch.library.Library(op.namespace, "IMPL")
-    library.impl(op, kernel, key, with_keyset=True, allow_override=True)
-    _libraries.append(library)
+    now, then = ({argument.name: argument for argument in each.arguments} for each in (schema, known))
+    kept = all(name in now and described(now[name]) == described(argument) for name, argument in then.items())
+    added = [argument for name, argument in now.items() if name not in then]
+    returns_alike = [*map(described, schema.returns)] == [*map(described, known.returns)]
+    if not (kept and returns_alike and all(argument.has_default_value() for argument in added)):
+        raise EngineChanged(f"the schema has changed to {schema}")
+
+
+def _kernel(op: Any, known: Any, theirs: Any, hook: Hook, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The hook gets the known arguments in their known order. A call that uses a newer one stays vLLM's."""
+
+    def original(*_: Any) -> Any:
+        return theirs.call_boxed(keys, *args, **kwargs)
+
+    defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
+    given = defaults | dict(zip(defaults, args, strict=False)) | kwargs
+    values = [given.pop(argument.name) for argument in known.arguments]
+    if newer := [name for name, value in given.items() if isinstance(value, torch.Tensor) or value != defaults[name]]:
+        fall_back(op._opname, Unsupported(f"it sets {', '.join(newer)}, which we do not know"))
+        return original()
+    return hook(original, *values)

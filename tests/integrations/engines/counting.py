@@ -3,6 +3,7 @@ from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import rope_kernels as rk
+from rope_kernels.integrations.engines import fallbacks
 
 OPS = {
     "rope": rk.RoPEForward,
@@ -10,18 +11,20 @@ OPS = {
     "latent": rk.LatentRoPEForward,
     "vision": rk.VisionRoPEForward,
     "activation": rk.ActivationForward,
+    "projection": rk.ProjectionForward,
 }
 
 
 @contextmanager
 def count_launches():
-    """Counts the calls of `execute` that succeed."""
+    """Counts the calls of `execute` that succeed, but for those of the checks at start-up."""
     launches = Counter()
 
     def counted(name, execute):
         def call(*args, **kwargs):
             execute(*args, **kwargs)
-            launches[name] += 1
+            if not fallbacks._is_checking:
+                launches[name] += 1
 
         return call
 

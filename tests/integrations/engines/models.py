@@ -3,7 +3,9 @@
 import inspect
 
 import torch
-from transformers import PreTrainedConfig, Qwen3Config, Qwen3ForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+
+from benchmark.engines.models import Model
 
 HEADS, KV_HEADS, HEAD_DIM, POSITIONS = 4, 2, 64, 256
 HIDDEN = HEADS * HEAD_DIM
@@ -45,10 +47,17 @@ def assert_close(actual, expected, within=2**-6):
     assert (error <= within * torch.linalg.vector_norm(expected, dim=1)).all(), f"off by up to {error.max():.3g}"
 
 
-def save_tiny_qwen3(folder):
+def save_tiny(folder, model_type="qwen3", **settings):
     """Three layers, since vLLM compiles the first and the last apart from the rest."""
     geometry = {key: SETTINGS[key] for key in ("hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim")}
+    geometry |= {"num_hidden_layers": 3, "intermediate_size": 128, "vocab_size": 64, "pad_token_id": None}
     torch.manual_seed(0)
-    model = Qwen3ForCausalLM(Qwen3Config(**geometry, num_hidden_layers=3, intermediate_size=128, vocab_size=64))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **geometry, **settings))
     randomize(model).bfloat16().save_pretrained(folder)
-    return folder
+    return AutoModelForCausalLM.from_pretrained(folder)
+
+
+def tiny_benchmark_model(name):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = Model.parse(f"{name},layers=2").config
+    return Model(name, config | sizes | {"head_dim": 64, "vocab_size": 1000, "pad_token_id": None})

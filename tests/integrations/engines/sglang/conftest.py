@@ -1,21 +1,26 @@
-import os
-from unittest import mock
-
 import pytest
 import torch
 
 
 @pytest.fixture(autouse=True)
-def _engine():
+def _engine(_fresh_plugins):
     """SGLang with the plugin on, and BF16 as the default, which its loader makes it."""
     from tests.integrations.engines.sglang.engine import start
 
-    with mock.patch.dict(os.environ, ROPE_KERNELS_PLUGIN="1"):
-        start()
+    start()
     torch.set_default_dtype(torch.bfloat16)
     with torch.inference_mode():
         yield
     torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture
+def capturing():
+    """The context in which SGLang warms up and captures its CUDA graphs."""
+    from sglang.srt.model_executor.runner_utils.capture_mode import model_capture_mode
+
+    with model_capture_mode():
+        yield
 
 
 @pytest.fixture

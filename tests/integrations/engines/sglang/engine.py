@@ -36,7 +36,7 @@ def make_pool(heads, head_dim, layers=1, dtype=torch.bfloat16, **options):
     return MHATokenToKVPool(SLOTS, 1, dtype, heads, head_dim, layers, "cpu", False, enable_alt_stream=False, **options)
 
 
-class Backend:
+class TritonAttnBackend:
     """Writes to the pool as SGLang's attention backends do, and attends over one `formulas.Sequence`."""
 
     def __init__(self, pool, sequence):
@@ -54,7 +54,7 @@ class Backend:
 @contextmanager
 def step(pool, sequence, slots, mode=ForwardMode.EXTEND):
     """The batch of one forward pass, inside its context."""
-    with forward_context(ForwardContext(Backend(pool, sequence))), torch.inference_mode():
+    with forward_context(ForwardContext(TritonAttnBackend(pool, sequence))), torch.inference_mode():
         yield ForwardBatch(
             forward_mode=mode,
             batch_size=1,

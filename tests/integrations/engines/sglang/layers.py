@@ -1,7 +1,6 @@
 """Attention layers of SGLang, built as a model is, and run over a pool."""
 
 import pkgutil
-from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -12,7 +11,7 @@ from tests.integrations.engines.sglang import engine
 
 # isort: split
 from sglang.srt.configs.load_config import LoadConfig
-from sglang.srt.model_loader import loader
+from sglang.srt.model_executor.model_runner_components import load_model_utils
 
 # Five tokens, and two rows of padding as SGLang's graph runners leave them.
 SLOTS = torch.tensor([17, 1, 40, engine.SLOTS, 3, 0, 0])
@@ -33,9 +32,18 @@ def construct(kind="qwen3.Qwen3Attention", alter=None, **settings):
 
 
 def load(model):
-    """Pass a model through the place where SGLang builds one."""
-    with mock.patch.object(loader, "get_model_architecture", return_value=(lambda **_: model, "")):
-        return loader._initialize_model(SimpleNamespace(hf_config=None), LoadConfig())
+    """Pass a layer or a model through the place where SGLang loads one, under the name `layer`."""
+    loader = mock.Mock(load_model=lambda **_: torch.nn.ModuleDict({"layer": model}))
+    with mock.patch.object(load_model_utils, "get_model_loader", return_value=loader):
+        load_model_utils.load_model_with_memory_saver(
+            model_config=mock.MagicMock(),
+            load_config=LoadConfig(),
+            device="cpu",
+            gpu_id=0,
+            memory_saver_adapter=mock.MagicMock(),
+            is_draft_worker=False,
+        )
+    return model
 
 
 def hidden_states():

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import torch
 import transformers.image_utils  # noqa: F401, so that it has seen that torchvision is missing
 
+from rope_kernels.integrations.engines import fallbacks
 from tests.integrations.engines import formulas, latent_caches
 from tests.integrations.engines.libraries import stub
 from tests.support import oracle
@@ -21,7 +22,8 @@ launches = Counter()
 
 def _kernel(module, name, function):
     def counted(*args, **kwargs):
-        launches[name] += 1
+        if not fallbacks._is_checking:
+            launches[name] += 1
         return function(*args, **kwargs)
 
     setattr(module, name, counted)

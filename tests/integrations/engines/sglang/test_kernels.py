@@ -3,16 +3,13 @@
 import pytest
 import torch
 
-from tests.integrations.engines import models
-from tests.integrations.engines.sglang.layers import AXES, POSITIONS, SLOTS
-from tests.support import oracle
-from tests.support.memory import Snapshot, assert_same_bits, assert_within_ulps
+from tests.integrations.engines.sglang.layers import AXES, POSITIONS
+from tests.support.memory import Snapshot, assert_within_ulps
 
 # isort: split
-from sglang.kernels.ops.attention import rope, vision_rope
+from sglang.kernels.ops.attention import vision_rope
 from sglang.srt.layers import activation
 from sglang.srt.layers.rotary_embedding import MRotaryEmbedding, RotaryEmbedding
-from sglang.srt.layers.rotary_embedding.rope_variant import DeepseekScalingRotaryEmbedding
 
 TOKENS = len(POSITIONS)
 
@@ -32,61 +29,10 @@ def assert_rotates_in_place(layer, positions, q, k, *also_written, **arguments):
     snapshot.assert_unchanged(but=[q, k, *also_written])
 
 
-@pytest.mark.parametrize(
-    ("kind", "arguments", "name", "parameters"),
-    [
-        ("SiluAndMul", (), "silu_and_mul", {}),
-        ("GeluAndMul", ("none",), "gelu_and_mul", {}),
-        ("GeluAndMul", ("tanh",), "gelu_tanh_and_mul", {}),
-        ("SituAndMul", (), "situ_and_mul", {}),
-        ("SituAndMul", (4.0, 2.0), "situ_and_mul", {"beta": 4.0, "linear_beta": 2.0}),
-        ("ReLU2", (), "relu_squared", {}),
-    ],
-)
-def test_activation(kind, arguments, name, parameters, ours, theirs):
-    layer, x = getattr(activation, kind)(*arguments), 4 * torch.randn(TOKENS, 96)
-    out = layer(x)
-    assert (ours, theirs) == ({"activation": 1}, {})
-    assert_within_ulps(out, oracle.activate(name, x, **parameters), floor=1e-6)
-    models.assert_close(out, layer.forward_native(x.float()))
-
-
-def test_a_refused_activation_reaches_sglangs_kernel(ours, theirs):
-    x = torch.randn(TOKENS, 96, dtype=torch.float64)
-    assert_same_bits(activation.SiluAndMul()(x), oracle.activate("silu_and_mul", x))
-    assert (ours, theirs) == ({}, {"silu_and_mul": 1})
-
-
-@pytest.mark.parametrize("is_neox", [True, False])
-@pytest.mark.parametrize(("head_dim", "rotary_dim"), [(64, 64), (128, 32), (96, 96)])
-def test_rope(head_dim, rotary_dim, is_neox, ours, theirs):
-    layer = RotaryEmbedding(head_dim, rotary_dim, 256, 1e3, is_neox, torch.bfloat16)
-    assert_rotates_in_place(layer, POSITIONS, *packed(head_dim)[:2])
-    assert (ours, theirs) == ({"rope": 1}, {})
-    assert layer.cos_sin_cache.dtype == (torch.bfloat16 if head_dim == 96 else torch.float32)
-
-
-def test_rope_with_the_kv_write(ours, theirs):
-    layer, (q, k, v) = RotaryEmbedding(64, 64, 256, 1e3, True, torch.bfloat16), packed()
-    buffers = torch.zeros(2, 65, 128)
-    write = rope.FusedSetKVBufferArg(v, *buffers, SLOTS)
-    assert_rotates_in_place(layer, POSITIONS, q, k, buffers, fused_set_kv_buffer_arg=write)
-    assert (ours, theirs) == ({"fused": 1}, {})
-    expected = torch.zeros_like(buffers)
-    expected[:, SLOTS[:5]] = torch.stack([k, v])[:, :5]
-    assert_same_bits(buffers[:, 1:], expected[:, 1:])
-
-
-def test_offsets_are_left_to_sglang(ours, theirs):
-    RotaryEmbedding(64, 64, 256, 1e3, True, torch.bfloat16)(POSITIONS, *packed()[:2], offsets=POSITIONS)
-    assert (ours, theirs) == ({}, {"apply_rope_inplace": 1})
-
-
-def test_mla(ours):
-    layer = DeepseekScalingRotaryEmbedding(64, 64, 64, 1e3, False, 4.0, torch.bfloat16, device="cpu")
-    q, k = torch.randn(TOKENS, 4, 192)[..., 128:], torch.randn(TOKENS, 576)[:, None, 512:]
-    assert_rotates_in_place(layer, POSITIONS, q, k)
-    assert ours == {"rope": 1}
+def test_kernels_that_are_as_fast_as_ours_stay(ours, theirs, capturing):
+    activation.SiluAndMul()(torch.randn(TOKENS, 96))
+    RotaryEmbedding(64, 64, 256, 1e3, True, torch.bfloat16)(POSITIONS, *packed()[:2])
+    assert (ours, theirs) == ({}, {"silu_and_mul": 1, "apply_rope_inplace": 1})
 
 
 @pytest.mark.parametrize("alternating", [False, True])

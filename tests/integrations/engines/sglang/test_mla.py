@@ -27,6 +27,8 @@ from sglang.kernels.ops.attention.dsv4 import attn, norm_rope
 from sglang.srt.layers.attention import trtllm_mla_backend
 from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4SingleKVPool, DeepSeekV4TokenToKVPool
 
+pytestmark = pytest.mark.usefixtures("capturing")
+
 # SGLang has no negative slot here.
 LOC = SLOTS.where(SLOTS >= 0, 3)
 PAGE_SIZE = 8

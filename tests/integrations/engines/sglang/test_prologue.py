@@ -4,6 +4,9 @@ import pytest
 import torch
 
 import rope_kernels as rk
+from rope_kernels.integrations.engines.releases import syntax_tree
+from rope_kernels.integrations.sglang import report
+from rope_kernels.integrations.sglang.releases import MODELS, RELEASES
 from tests.integrations.engines import formulas, models
 from tests.integrations.engines.formulas import Sequence
 from tests.integrations.engines.models import HEAD_DIM, HEADS, KV_HEADS
@@ -52,22 +55,29 @@ LAYERS = [
     ("mellum.MellumAttention", {"rope_params": {"rope_type": "default", "rope_theta": 1000.0}}),
     ("sdar.SDARAttention", {}),
 ]
+UNNORMED = [
+    ("llama.LlamaAttention", {}),
+    ("llama.LlamaAttention", {"bias": True, "rope_is_neox_style": False}),
+    ("glm4_moe.Glm4MoeAttention", {"use_qk_norm": False}),
+    ("mixtral.MixtralAttention", {}),
+    ("qwen2.Qwen2Attention", {}),
+    ("qwen2_moe.Qwen2MoeAttention", {}),
+]
 
 
 def test_every_served_layer_is_tested():
-    from rope_kernels.integrations.sglang import layers
-
-    assert {kind for kind, _ in LAYERS} == set(layers.LAYERS)
+    served = {name.removeprefix(f"{MODELS}.") for name in RELEASES.fingerprints if name.startswith(MODELS)}
+    assert {kind for kind, _ in LAYERS + UNNORMED} == served
 
 
 @pytest.mark.parametrize("mode", [engine.ForwardMode.EXTEND, engine.ForwardMode.DECODE], ids=lambda mode: mode.name)
-@pytest.mark.parametrize(("kind", "settings"), LAYERS, ids=lambda x: x if isinstance(x, str) else "")
-def test_a_layer_is_one_launch_with_sglangs_result(kind, settings, mode, ours, theirs, log):
+@pytest.mark.parametrize(("kind", "settings"), LAYERS + UNNORMED, ids=lambda x: x if isinstance(x, str) else "")
+def test_a_layer_is_one_launch_with_sglangs_result(kind, settings, mode, ours, theirs):
     actual = run(load(construct(kind, **settings)), mode=mode)
-    assert f"1 {kind.split('.')[1]} fused" in log.text
+    assert "KV write in one launch" in report().fused["layer"]
     assert (ours, theirs) == ({"fused": 1}, {})
     assert_same_result(actual, run(construct(kind, **settings), mode=mode))
-    assert theirs["fused_inplace_qknorm"] == 1
+    assert theirs["fused_inplace_qknorm"] == ((kind, settings) in LAYERS)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +121,7 @@ def test_two_batches_that_overlap_keep_their_own_values():
     with engine.step(pool, Sequence(SLOTS[:5], 5), SLOTS) as batch:
         first = layer.forward_prepare(POSITIONS, hidden_states(), batch)
         layer.forward_prepare(POSITIONS // 2, -hidden_states(), batch)
-        assert_same_bits(layer.forward_core(first), run(layer)[0])
+        assert_same_bits(layer.forward_core(first), run(construct("qwen3_moe.Qwen3MoeAttention"))[0])
 
 
 @pytest.mark.parametrize(
@@ -147,13 +157,14 @@ def test_replaced_weights_and_tables_are_used():
 
 
 @pytest.mark.parametrize("kind", ["qwen3.Qwen3Attention", "qwen3_moe.Qwen3MoeAttention"])
-def test_a_refused_call_runs_sglangs_layers(kind, monkeypatch, theirs):
+def test_a_refused_call_runs_sglangs_layers(kind, monkeypatch, theirs, lenient):
     def refuse(*_, **__):
         raise rk.NotServedError("refused")
 
+    layer = load(construct(kind))
     monkeypatch.setattr(rk.FusedRoPEForward, "execute", refuse)
-    actual = run(load(construct(kind)))
-    assert theirs == {"store_cache": 1}
+    actual = run(layer)
+    assert theirs == {"fused_inplace_qknorm": 1, "apply_rope_inplace": 1, "store_cache": 1}
     assert_same_result(actual, run(construct(kind)))
 
 
@@ -188,7 +199,7 @@ def replacing(name, make):
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
-        ({"kind": Sharpened}, "it is not among the served layers"),
+        ({"kind": Sharpened}, "is not among the served layers"),
         (replacing("k_norm", lambda: Doubled(HEAD_DIM, 1e-3)), "it has no plain QK-norm"),
         (replacing("k_norm", lambda: GemmaRMSNorm(HEAD_DIM, 1e-3)), "it has no plain QK-norm"),
         (replacing("k_norm", lambda: RMSNorm(HEAD_DIM, 0.5)), "it has no plain QK-norm"),
@@ -201,9 +212,9 @@ def replacing(name, make):
         ),
     ],
 )
-def test_look_alikes_are_left_alone(settings, reason, ours, log):
+def test_look_alikes_are_left_alone(settings, reason, ours):
     actual = run(load(construct(**settings)))
-    assert f"left to the engine ({reason}" in log.text
+    assert reason in report().left["layer"]
     assert not ours["fused"]
     for result, expected in zip(actual, run(construct(**settings)), strict=True):
         assert_same_bits(result, expected)
@@ -224,22 +235,25 @@ def test_a_part_that_is_replaced_later_is_used(change, ours):
     assert not ours["fused"]
 
 
-def test_a_layer_whose_code_has_changed_is_left_alone(monkeypatch, ours, log):
+def test_a_layer_whose_code_has_changed_is_left_alone(monkeypatch, request, ours, log, lenient):
     monkeypatch.setattr(Qwen3Attention, "forward_prepare_npu", Sharpened.forward_prepare_native)
+    syntax_tree.cache_clear()
+    request.addfinalizer(syntax_tree.cache_clear)
     actual = run(load(construct()))
     assert "qwen3.Qwen3Attention has changed" in log.text
     assert not ours["fused"]
     assert actual[0].any()
 
 
-def test_a_whole_qwen3_is_fused_as_it_is_built(tmp_path, log):
+def test_a_whole_qwen3_is_fused_when_it_has_loaded(tmp_path, log, projections):
     from sglang.srt.configs.load_config import LoadConfig
     from sglang.srt.configs.model_config import ModelConfig
     from sglang.srt.model_loader import loader
 
-    loader._initialize_model(ModelConfig(str(models.save_tiny_qwen3(tmp_path))), LoadConfig())
+    models.save_tiny(tmp_path)
+    load(models.randomize(loader._initialize_model(ModelConfig(str(tmp_path)), LoadConfig())))
     (line,) = [record.getMessage() for record in log.records if record.name == "rope_kernels"]
-    assert line.endswith(
-        "swapped: prologue, rope, mrope, vision, activations, quantizers, mla_cache, deepseek_v4. "
-        "Attention layers: 3 Qwen3Attention fused."
-    )
+    assert "self_attn (3): norm + RoPE + KV write in one launch, with the QKV projection up to 16 tokens" in line
+    assert "mlp (3): gate, up and silu_and_mul in one launch up to 16 tokens" in line
+    assert "down_proj (3): a projection up to 16 tokens" in line
+    assert line.endswith("Left to the engine: nothing.")

@@ -14,6 +14,8 @@ from sglang.srt.layers.activation import SiluAndMul
 from sglang.srt.layers.moe.moe_runner import deep_gemm
 from sglang.srt.layers.quantization.fp8_activation import DenseSiluAndMulQuant
 
+pytestmark = pytest.mark.usefixtures("capturing")
+
 COLUMNS, PACKED = rk.FP8(layout="columns"), rk.FP8(power_of_two=True, layout="packed")
 
 
@@ -52,4 +54,10 @@ def test_deepgemms_masked_experts(fmt, monkeypatch, ours, theirs):
 )
 def test_other_calls_are_left_to_sglang(options, ours, theirs):
     deep_gemm.per_token_group_quant(torch.randn(7, 512), **options)
+    assert (ours, theirs) == ({}, {"_per_token_group_quant_custom_op": 1})
+
+
+def test_outside_a_capture_sglang_keeps_its_kernel(monkeypatch, ours, theirs):
+    monkeypatch.setattr("sglang.srt.model_executor.runner_utils.capture_mode.is_capture_mode", False)
+    deep_gemm.per_token_group_quant(torch.randn(7, 512), fuse_silu_and_mul=True, column_major_scales=True)
     assert (ours, theirs) == ({}, {"_per_token_group_quant_custom_op": 1})

@@ -1,5 +1,7 @@
 """Processes of their own, in which SGLang finds the plugin by its entry point."""
 
+import pytest
+
 from tests.support.processes import run_python
 
 ONE_LAYER = """
@@ -24,8 +26,12 @@ def test_the_plugin_is_off_unless_asked_for(monkeypatch):
     assert output.endswith("ours: theirs: fused_inplace_qknorm apply_rope_inplace store_cache\n")
 
 
-def test_a_seam_that_has_moved_gets_a_warning_and_sglangs_code(monkeypatch):
-    monkeypatch.setenv("ROPE_KERNELS_PLUGIN", "1")
+def test_a_hook_whose_target_has_moved_gets_a_warning_and_sglangs_code(lenient):
     output = run_python("-c", ONE_LAYER, "moved")
-    assert "leaves the seam 'prologue' to the engine" in output
-    assert output.endswith("ours: rope theirs: fused_inplace_qknorm store_cache\n")
+    assert output.count("rope_kernels cannot install these hooks: prologue: ") == 1
+    assert output.endswith("ours: theirs: fused_inplace_qknorm apply_rope_inplace store_cache\n")
+
+
+def test_in_strict_mode_that_stops_sglang_which_would_only_log_an_error():
+    with pytest.raises(AssertionError, match="ROPE_KERNELS_PLUGIN=strict, but rope_kernels cannot install"):
+        run_python("-c", ONE_LAYER, "moved")

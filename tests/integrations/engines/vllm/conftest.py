@@ -1,24 +1,30 @@
-import logging
 from contextlib import ExitStack
 
 import pytest
 
-from tests.integrations.engines.models import save_tiny_qwen3
+from tests.integrations.engines.models import save_tiny
 
 
 @pytest.fixture(scope="session")
 def tiny_qwen3(tmp_path_factory):
-    return save_tiny_qwen3(tmp_path_factory.mktemp("qwen3"))
+    folder = tmp_path_factory.mktemp("qwen3")
+    save_tiny(folder)
+    return folder
 
 
 @pytest.fixture
-def configure(tiny_qwen3, monkeypatch):
-    """Enters a config of vLLM, with the plugin on, for the rest of the test."""
-    from tests.integrations.engines.vllm.engine import configured
+def configure(tiny_qwen3):
+    """Enters a config of vLLM for the rest of the test, which by default is as if a CUDA graph were captured."""
+    from tests.integrations.engines.vllm.engine import capturing, configured
 
-    monkeypatch.setenv("ROPE_KERNELS_PLUGIN", "1")
+    def enter(model=tiny_qwen3, in_graph=True, **arguments):
+        config = stack.enter_context(configured(model, **arguments))
+        if in_graph:
+            stack.enter_context(capturing())
+        return config
+
     with ExitStack() as stack:
-        yield lambda **arguments: stack.enter_context(configured(tiny_qwen3, **arguments))
+        yield enter
 
 
 @pytest.fixture
@@ -28,13 +34,3 @@ def theirs():
 
     launches.clear()
     return launches
-
-
-@pytest.fixture
-def log(caplog, monkeypatch):
-    from vllm import logger
-
-    logger._print_info_once.cache_clear()
-    # vLLM removes handlers when it configures its logging.
-    monkeypatch.setattr(logging.getLogger("vllm.rope_kernels"), "filters", [caplog.handler.handle])
-    return caplog

@@ -1,8 +1,9 @@
 """Builds vLLM's real config and models, and steps them as its runner does."""
 
 import tempfile
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache
+from unittest import mock
 
 import torch
 
@@ -12,7 +13,7 @@ from tests.integrations.engines.vllm import stand_ins  # noqa: F401
 # isort: split
 import vllm.ir
 from vllm.config import set_current_vllm_config
-from vllm.distributed import init_distributed_environment, initialize_model_parallel
+from vllm.distributed import init_distributed_environment, initialize_model_parallel, parallel_state
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers import activation, rotary_embedding
@@ -43,6 +44,16 @@ def configured(model, **arguments):
     with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype), torch.inference_mode():
         _start_one_rank()
         yield config
+
+
+@contextmanager
+def capturing():
+    """The context in which vLLM warms up and captures its CUDA graphs, less its streams."""
+    group = mock.Mock(graph_capture=nullcontext)
+    with ExitStack() as stack:
+        with mock.patch.multiple(parallel_state, **{f"get_{name}_group": lambda: group for name in ("tp", "pp", "dp")}):
+            stack.enter_context(parallel_state.graph_capture("cpu", stream=mock.Mock()))
+        yield
 
 
 @cache

@@ -2,6 +2,7 @@
 
 import pkgutil
 from functools import partial
+from unittest import mock
 
 import torch
 
@@ -35,7 +36,14 @@ def build(config, kind="qwen3.Qwen3Attention", alter=None, **settings):
             if alter:
                 alter(self.layer)
 
-    return models.randomize(model_loader.utils.initialize_model(config, model_class=Model).layer)
+    return load(config, models.randomize(model_loader.utils.initialize_model(config, model_class=Model))).layer
+
+
+def load(config, model):
+    """Pass a model through the place where vLLM loads one."""
+    loader = mock.Mock(load_model=lambda *_, **__: model)
+    with mock.patch.object(model_loader, "get_model_loader_cls", return_value=lambda _: loader):
+        return model_loader.get_model(vllm_config=config)
 
 
 def hidden_states():

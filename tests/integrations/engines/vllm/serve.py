@@ -4,6 +4,8 @@ import json
 import logging
 import sys
 
+from rope_kernels.integrations.engines import fallbacks
+from rope_kernels.integrations.vllm import plugin
 from tests.integrations.engines.counting import count_launches
 from tests.integrations.engines.vllm import engine, stand_ins
 
@@ -15,6 +17,7 @@ _log = []
 
 def report(model, prompt, count, **arguments):
     stand_ins.launches.clear()
+    plugin._modules.clear()  # as in a new process
     before = compilation_counter.clone()
     with engine.configured(model, **arguments) as config, count_launches() as ours:
         tokens = engine.generate(config, prompt, count)
@@ -22,9 +25,12 @@ def report(model, prompt, count, **arguments):
         "tokens": tokens,
         "ours": ours,
         "theirs": stand_ins.launches.copy(),
+        "passed_on": fallbacks.passed_on.copy(),
         "pieces": compilation_counter.num_piecewise_graphs_seen - before.num_piecewise_graphs_seen,
         "compiled": compilation_counter.num_aot_compiles - before.num_aot_compiles,
         "loaded": compilation_counter.num_aot_artifacts_loaded - before.num_aot_artifacts_loaded,
+        "splitting_ops": config.compilation_config.splitting_ops,
+        "installed": plugin.installed,
         "log": [record.getMessage() for record in _log],
     }
 

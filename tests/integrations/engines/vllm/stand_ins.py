@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from rope_kernels.integrations.engines import fallbacks
 from tests.integrations.engines import formulas
 from tests.integrations.engines.libraries import stub
 from tests.integrations.engines.vllm import mla_stand_ins
@@ -39,7 +40,8 @@ def _define_ops():
 
 def _kernel(name, function, library="_C"):
     def counted(*args):
-        launches[name] += 1
+        if not fallbacks._is_checking:
+            launches[name] += 1
         return function(*args)
 
     _libraries[library].impl(name, counted, "CPU")
@@ -134,6 +136,13 @@ def _replace_attention():
     triton_attn.triton_reshape_and_cache_flash = torch.ops._C_cache_ops.reshape_and_cache_flash
 
 
+def _inspect_models_here():
+    """vLLM would start a process for that, which has none of these stand-ins."""
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda function: function()
+
+
 def _pretend_to_be_an_h100():
     import vllm.platforms
     from vllm.platforms.cuda import NonNvmlCudaPlatform
@@ -160,3 +169,4 @@ stub("vllm.vllm_flash_attn._vllm_fa2_C", "vllm.vllm_flash_attn._vllm_fa3_C")
 _pretend_to_be_an_h100()
 stub("flashinfer", "flashinfer.decode", "flashinfer.prefill", "flashinfer.utils", "flashinfer.rope")
 _replace_attention()
+_inspect_models_here()

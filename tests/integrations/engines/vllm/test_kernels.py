@@ -3,8 +3,10 @@
 import pytest
 import torch
 
-from rope_kernels.integrations.vllm.wrapping import wrap
+from rope_kernels.integrations.engines.releases import EngineChanged
+from rope_kernels.integrations.vllm import report, wrapping
 from tests.integrations.engines import formulas, models
+from tests.integrations.engines.vllm import engine
 from tests.integrations.engines.vllm.layers import AXES, POSITIONS
 from tests.integrations.engines.vllm.stand_ins import ROUNDED
 from tests.support import oracle
@@ -118,9 +120,42 @@ def test_a_refused_activation_reaches_vllms_kernel(eager, ours, theirs):
     assert (ours, theirs) == ({}, {"silu_and_mul": 1})
 
 
-def test_a_kernel_whose_schema_has_changed_is_not_replaced():
-    with pytest.raises(ValueError, match="the schema has changed"):
-        wrap("_C::silu_and_mul(Tensor input, Tensor! result) -> ()", print)
+@pytest.mark.parametrize(
+    "known",
+    [
+        "(Tensor result, Tensor! input) -> ()",
+        "(Tensor! result, Tensor input, float limit) -> ()",
+        "(Tensor! result) -> ()",
+        "(Tensor! result, int input) -> ()",
+        "(Tensor! result, Tensor input) -> Tensor",
+    ],
+)
+def test_a_kernel_whose_schema_has_changed_is_not_replaced(known):
+    with pytest.raises(EngineChanged, match="the schema has changed"):
+        wrapping.wrap(f"_C::silu_and_mul{known}", print)
+
+
+def test_arguments_are_bound_by_name_and_a_new_one_is_left_to_vllm(monkeypatch):
+    library, seen = torch.library.Library("next_release", "DEF"), []
+    library.define("scale(float factor, Tensor? x, bool newer=False) -> ()")
+    library.impl("scale", lambda *_: seen.append("theirs"), "CPU")
+    monkeypatch.setattr(wrapping, "_kernels", [])
+    wrapping.wrap("next_release::scale(Tensor x, float factor) -> ()", lambda _, x, factor: seen.append(factor))()
+    with wrapping.swapped_kernels():
+        for newer in (False, True):
+            torch.ops.next_release.scale(2.0, torch.ones(1), newer)
+    assert seen == [2.0, "theirs"]
+
+
+def test_outside_a_capture_vllm_keeps_its_kernels(configure, ours, theirs):
+    configure(enforce_eager=True, in_graph=False)
+    layer, x = activation.SiluAndMul(), torch.randn(TOKENS, 96)
+    layer(x)
+    with engine.capturing():
+        layer(x)
+    layer(x)
+    assert (ours, theirs) == ({"activation": 1}, {"silu_and_mul": 2})
+    assert report().calls == {"silu_and_mul": (1, 0)}
 
 
 @pytest.mark.parametrize("inverse", [False, True])

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from rope_kernels.integrations.vllm import report
 from tests.integrations.engines.models import HEAD_DIM
 from tests.integrations.engines.vllm.layers import AXES, assert_as_vllm, build, run
 from tests.support.memory import assert_same_bits
@@ -17,8 +18,8 @@ from vllm.model_executor.models.qwen3 import Qwen3Attention
 SCALED = {"llama_4_scaling": {"original_max_position_embeddings": 16, "beta": 0.5}}
 
 
-def assert_left_alone(config, layer, ours, log, reason, **arguments):
-    assert f"1 {type(layer).__name__} left to the engine ({reason}" in log.text
+def assert_left_alone(config, layer, ours, reason, **arguments):
+    assert report().left["layer"].startswith(reason)
     for actual, expected in zip(*(run(config, layer, swapped, **arguments) for swapped in (True, False)), strict=True):
         assert expected.any()
         assert_same_bits(actual, expected)
@@ -66,7 +67,6 @@ NORM, ROPE, ATTEND = (
         f"{NORM}; {ROPE}; q = self.double(q); {ATTEND}",
         f"{NORM}; {ROPE}; self.last_positions = positions; {ATTEND}",
         f"{NORM}; {ROPE}; q = q.view(torch.int16).view(torch.bfloat16); {ATTEND}",
-        f"{NORM}; {ROPE}; out = self.attn(q, k, v, output_dtype=torch.bfloat16)",
         f"{NORM}; {ROPE}; {ATTEND}; out = out + self.attn(q, k, v)",
         f"kept = k; {NORM}; kept.mul_(-1); {ROPE}; {ATTEND}",
         f"kept = k; {NORM}; kept *= -1; {ROPE}; {ATTEND}",
@@ -74,9 +74,9 @@ NORM, ROPE, ATTEND = (
         f"kept = k; {NORM}; torch.neg(kept, out=kept); {ROPE}; {ATTEND}",
     ],
 )
-def test_other_steps(steps, configure, ours, log):
+def test_other_steps(steps, configure, ours):
     config = configure()
-    assert_left_alone(config, build(config, qwen3_but(steps)), ours, log, "")
+    assert_left_alone(config, build(config, qwen3_but(steps)), ours, "")
 
 
 @pytest.mark.parametrize(
@@ -84,6 +84,7 @@ def test_other_steps(steps, configure, ours, log):
     [
         f"{NORM}; {ROPE}; {ATTEND}",
         f"q = torch.tanh(q); {NORM}; {ROPE}; v = 2 * v; {ATTEND}; out = out * hidden_states",
+        f"{NORM}; {ROPE}; out = self.attn(q, k, v, output_dtype=torch.bfloat16)",
         f"raw = q; {NORM}; {ROPE}; {ATTEND}; out = out * raw.flatten(1)",
     ],
 )
@@ -96,9 +97,9 @@ def test_steps_before_and_after_are_kept(steps, configure, ours):
 @pytest.mark.parametrize(
     ("kind", "settings"), [("mistral.MistralAttention", SCALED), ("domyn_edge.DomynEdgeAttention", {})]
 )
-def test_real_models_with_other_steps(kind, settings, configure, ours, log):
+def test_real_models_with_other_steps(kind, settings, configure, ours):
     config = configure()
-    assert_left_alone(config, build(config, kind, **settings), ours, log, "its forward does more")
+    assert_left_alone(config, build(config, kind, **settings), ours, "its forward does more")
 
 
 class Backwards(RotaryEmbedding):
@@ -127,10 +128,10 @@ class Halved(Attention):
         ),
     ],
 )
-def test_other_rotations(make, arguments, configure, ours, log):
+def test_other_rotations(make, arguments, configure, ours):
     config = configure()
     layer = build(config, alter=lambda layer: setattr(layer, "rotary_emb", make()))
-    assert_left_alone(config, layer, ours, log, f"{type(layer.rotary_emb).__name__} rotates", **arguments)
+    assert_left_alone(config, layer, ours, f"{type(layer.rotary_emb).__name__} rotates", **arguments)
 
 
 @pytest.mark.parametrize(
@@ -165,13 +166,13 @@ def test_a_part_that_is_replaced_later_is_used(name, make, configure, ours):
     assert not ours
 
 
-def test_other_attention(configure, ours, log):
+def test_other_attention(configure, ours):
     config = configure()
     layer = build(config, alter=lambda layer: setattr(layer.attn, "__class__", Halved))
-    assert_left_alone(config, layer, ours, log, "it has no plain decoder attention")
+    assert_left_alone(config, layer, ours, "it has no plain decoder attention")
 
 
-def test_a_backend_with_another_write(configure, ours, log):
+def test_a_backend_with_another_write(configure, ours):
     def alter(layer):
         class Swapped(type(layer.attn.impl)):
             def do_kv_cache_update(self, attn, key, value, *rest):
@@ -180,7 +181,7 @@ def test_a_backend_with_another_write(configure, ours, log):
         layer.attn.impl.__class__ = Swapped
 
     config = configure()
-    assert_left_alone(config, build(config, alter=alter), ours, log, "Swapped writes its cache")
+    assert_left_alone(config, build(config, alter=alter), ours, "Swapped writes its cache")
 
 
 @pytest.mark.parametrize(
@@ -190,7 +191,7 @@ def test_a_backend_with_another_write(configure, ours, log):
         ({"kv_cache_dtype": "fp8_per_token_head", "attention_backend": "TRITON_ATTN"}, {}, "its cache is fp8_per"),
     ],
 )
-def test_other_caches(arguments, settings, reason, configure, log):
+def test_other_caches(arguments, settings, reason, configure):
     layer = build(configure(**arguments), **settings)
-    assert f"left to the engine ({reason}" in log.text
+    assert report().left["layer"].startswith(reason)
     assert layer.forward.__func__ is Qwen3Attention.forward

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import rope_kernels as rk
+from rope_kernels.integrations.vllm import report
 from tests.integrations.engines import formulas, models
 from tests.integrations.engines.models import HEAD_DIM, HEADS, KV_HEADS
 from tests.integrations.engines.vllm import engine
@@ -33,6 +34,7 @@ NORMED = [
     # Its scores are unscaled, and on random weights the softmax would magnify every rounding.
     ("gemma4.Gemma4Attention", {"alter": lambda layer: setattr(layer.attn.impl, "scale", HEAD_DIM**-0.5)}),
     ("glm4_moe.Glm4MoeAttention", {"use_qk_norm": True, "rope_parameters": {**PLAIN, "partial_rotary_factor": 0.5}}),
+    ("hy_v3.HYV3Attention", {"qk_norm": True}),
     ("laguna.LagunaAttention", {"gating": True}),
     ("lfm2.Lfm2Attention", {"norm_eps": 1e-3}),
     ("lfm2_moe.Lfm2MoeAttention", {"norm_eps": 1e-3}),
@@ -62,7 +64,7 @@ def exact_heads(layer, positions=POSITIONS, **mrope):
 
 
 def record_attention(layer):
-    """The Q, K and V that reach the backend."""
+    """The Q, K and V that reach the backend. A fused layer gives it Q alone."""
     seen, forward = [], layer.attn.impl.forward
 
     def recording(attn, q, k, v, *args, **kwargs):
@@ -79,11 +81,18 @@ def assert_only_tokens_cached(cache, k, v):
     assert_same_bits(cache, expected)
 
 
+def assert_exact(q, cache, exact):
+    k = cache[SLOTS, :, :HEAD_DIM]
+    assert_within_ulps(q, exact[0], floor=1e-5)
+    assert_within_ulps(k[:5], exact[1][:5], floor=1e-5)
+    assert_only_tokens_cached(cache, k, exact[2])
+
+
 @pytest.mark.parametrize(("kind", "settings"), NORMED + UNNORMED, ids=lambda x: x if isinstance(x, str) else "")
-def test_a_layer_is_one_launch_with_vllms_result(kind, settings, configure, ours, theirs, log):
+def test_a_layer_is_one_launch_with_vllms_result(kind, settings, configure, ours, theirs):
     config = configure()
     layer = build(config, kind, **settings)
-    assert f"1 {kind.split('.')[1]} fused" in log.text
+    assert "KV write in one launch" in report().fused["layer"]
     assert (layer.attn.rope_kernels_prologue.q_norm is not None) == ((kind, settings) in NORMED)
     run(config, layer)
     assert (ours, theirs) == ({"fused": 1}, {})
@@ -93,16 +102,13 @@ def test_a_layer_is_one_launch_with_vllms_result(kind, settings, configure, ours
 
 @pytest.mark.parametrize("fault", [{"interleaved": True}, {"inverse": True}, {"weight_offset": 0.03}, {"eps": 0.1}])
 def test_the_comparison_finds_a_planted_fault(fault, configure, monkeypatch):
-    from rope_kernels.integrations.vllm import prologue
-
-    config, fused = configure(), prologue.fused
-    monkeypatch.setattr(
-        prologue,
-        "fused",
-        lambda *args, **options: rk.FusedRoPEForward(**{**fused(*args, **options).options, **fault}).prepare("cpu"),
-    )
+    config = configure()
+    layer = build(config)
+    ops = layer.attn.rope_kernels_prologue.ops
+    fused = ops.fused
+    monkeypatch.setattr(ops, "fused", lambda *args: rk.FusedRoPEForward(**fused(*args).options | fault).prepare("cpu"))
     with pytest.raises(AssertionError, match="off by"):
-        assert_as_vllm(config, build(config))
+        assert_as_vllm(config, layer)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -115,9 +121,7 @@ def test_the_result_is_exact_and_padding_is_not_cached(dtype, backend, slots, co
     _, cache = run(config, layer, slots=slots)
     assert layer.attn.attn_backend.get_name() == backend
     assert ours == {"fused": 1}
-    for actual, exact in zip(seen, exact_heads(layer), strict=True):
-        assert_within_ulps(actual, exact, floor=1e-5)
-    assert_only_tokens_cached(cache, *seen[1:])
+    assert_exact(seen[0], cache, exact_heads(layer))
     models.assert_close(cache, run(config, layer, swapped=False, slots=slots)[1])
 
 
@@ -127,12 +131,9 @@ def test_qwen3_vl(positions, alternating, configure, ours):
     config, section = configure(), [12, 10, 10]
     layer = build(config, rope_parameters={**PLAIN, "mrope_section": section, "mrope_interleaved": alternating})
     seen = record_attention(layer)
-    run(config, layer, positions=positions)
+    _, cache = run(config, layer, positions=positions)
     assert ours == {"fused": 1}
-    for actual, exact in zip(
-        seen, exact_heads(layer, positions, section=section, alternating=alternating), strict=True
-    ):
-        assert_within_ulps(actual, exact, floor=1e-5)
+    assert_exact(seen[0], cache, exact_heads(layer, positions, section=section, alternating=alternating))
     assert_as_vllm(config, layer, positions=positions)
 
 
@@ -157,9 +158,9 @@ def test_an_fp8_cache_and_q(cache_dtype, dtype, backend, scales, configure, ours
     layer = with_fp8_scales(build(config), scales)
     attn, seen = layer.attn, record_attention(layer)
     _, cache = run(config, layer)
-    (q, k, v), (exact_q, exact_k, _) = seen, exact_heads(layer)
+    q, (exact_q, exact_k, v) = seen[0], exact_heads(layer)
+    k = exact_k.bfloat16()
     assert (ours, theirs) == ({"fused": 1}, {})
-    assert_within_ulps(k, exact_k, floor=1e-5)
     assert_only_tokens_cached(
         cache, formulas.quantize(k, attn._k_scale, dtype), formulas.quantize(v, attn._v_scale, dtype)
     )
@@ -219,7 +220,7 @@ def test_the_layers_parts_still_work_for_other_callers(configure):
 
 @pytest.mark.parametrize("cache_dtype", ["auto", "fp8"])
 @pytest.mark.parametrize("qk_norm", [True, False])
-def test_a_refused_call_gets_vllms_bits(cache_dtype, qk_norm, configure, monkeypatch, ours):
+def test_a_refused_call_gets_vllms_bits(cache_dtype, qk_norm, configure, monkeypatch, ours, lenient):
     def refuse(*_, **__):
         raise rk.NotServedError("refused")
 

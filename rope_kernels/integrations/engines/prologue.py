@@ -1,0 +1,70 @@
+"""The ops for one attention layer's norm, RoPE and KV write: by themselves, or as its QKV projection's epilogue."""
+
+from typing import Any
+
+from torch import Tensor
+
+import rope_kernels as rk
+from rope_kernels.integrations.engines.calls import prepared
+
+QKV_NAMES = ("qkv_proj", "query_key_value")
+NORM_NAMES = (("q_norm", "k_norm"), ("q_layernorm", "k_layernorm"), ("query_layernorm", "key_layernorm"))
+
+
+class PrologueOps:
+    """Each is prepared at its first use. After that a look-up is cheap, as eager steps are bound by the host.
+
+    Args:
+        like: Has the dtype and the device of Q.
+        options: Those of `FusedRoPEForward` that every call has.
+        rope_options: Those that go with a table, and likewise `norm_options` with weights and `cache_options`.
+    """
+
+    def __init__(
+        self,
+        like: Tensor,
+        options: dict[str, Any],
+        rope_options: dict[str, Any],
+        norm_options: dict[str, Any],
+        cache_options: dict[str, Any],
+    ) -> None:
+        self._like, self._options = like.new_empty(0), options
+        self._rope_options, self._norm_options, self._cache_options = rope_options, norm_options, cache_options
+        self._ops: dict[tuple[Any, ...], Any] = {}
+
+    def fused(self, table: Tensor | None, norm_weight: Tensor | None, caches: bool) -> rk.FusedRoPEForward:
+        key = (*_kinds(table, norm_weight), caches)
+        if key not in self._ops:
+            self._ops[key] = prepared(rk.FusedRoPEForward, self._like, **self._all_options(table, norm_weight, caches))
+        op: rk.FusedRoPEForward = self._ops[key]
+        return op
+
+    def projection(
+        self, table: Tensor | None, norm_weight: Tensor | None, in_features: int, bias: bool
+    ) -> rk.ProjectionForward:
+        key = (*_kinds(table, norm_weight), in_features, bias)
+        if key not in self._ops:
+            then = self.fused(table, norm_weight, True)
+            self._ops[key] = prepared(rk.ProjectionForward, self._like, in_features=in_features, bias=bias, then=then)
+        op: rk.ProjectionForward = self._ops[key]
+        return op
+
+    def _all_options(self, table: Tensor | None, norm_weight: Tensor | None, caches: bool) -> dict[str, Any]:
+        options = {**self._options, "qk_norm": False, "rotary_dim": 0, **(self._cache_options if caches else {})}
+        if table is not None:
+            options |= {"rotary_dim": table.shape[-1], "table_dtype": table.dtype, **self._rope_options}
+        if norm_weight is not None:
+            options |= {"qk_norm": True, "weight_dtype": norm_weight.dtype, **self._norm_options}
+        return options
+
+
+def describe(normed: bool, rotated: bool, max_tokens: int = 0, unprojected: object = None) -> str:
+    """What an attention layer's fusion does, with the reason if the QKV projection is no part of it."""
+    steps = " + ".join([*["norm"] * normed, *["RoPE"] * rotated, "KV write"])
+    if max_tokens:
+        return f"{steps} in one launch, with the QKV projection up to {max_tokens} tokens"
+    return f"{steps} in one launch" + (f", without the QKV projection ({unprojected})" if unprojected else "")
+
+
+def _kinds(table: Tensor | None, norm_weight: Tensor | None) -> tuple[Any, Any]:
+    return None if table is None else (table.dtype, table.shape[-1]), None if norm_weight is None else norm_weight.dtype

@@ -1,0 +1,150 @@
+"""Runs a layer's own `forward` with stand-ins for some of its parts, for as long as nothing could tell."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from torch.nn.modules import module as torch_module
+
+from rope_kernels.integrations.engines.fallbacks import Unsupported, passed_on
+
+
+class LayerProxy:
+    """What a layer's `forward` gets as `self`: the layer, with stand-ins for some of its attributes.
+
+    The layer itself keeps them, so its state dict, and any other code that calls them, are as they were.
+    """
+
+    __slots__ = ("layer", "stand_ins")
+
+    def __init__(self, layer: Any, stand_ins: Mapping[str, Any]) -> None:
+        self.layer, self.stand_ins = layer, stand_ins
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__dict__":  # or torch.compile would guard on the layer's, and not find it here
+            raise AttributeError(name)
+        return self.stand_ins[name] if name in self.stand_ins else getattr(self.layer, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.stand_ins["forward"](*args, **kwargs)
+
+
+class CheckedParts:
+    """The parts of a layer that a launch stands for, as the plugin found them."""
+
+    def __init__(self, layer: nn.Module, *names: str) -> None:
+        self._parts: list[tuple[nn.Module, str, nn.Module, Any]] = []
+        for name in names:
+            if (part := layer._modules.get(name)) is not None:
+                self.add(layer, name, part)
+
+    def add(self, owner: nn.Module, name: str, part: nn.Module) -> None:
+        self._parts.append((owner, name, part, vars(part).get("quant_method")))
+        if (inner := part._modules.get("act")) is not None:  # an activation in a wrapper
+            self.add(part, "act", inner)
+
+    def change(self) -> str | None:
+        """Why the parts themselves must run now, if they must."""
+        if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+            return "every module has a forward hook"
+        for owner, name, part, quant_method in self._parts:
+            if owner._modules.get(name) is not part or part.__dict__.get("quant_method") is not quant_method:
+                return f"its {name} has been replaced"
+            if part._forward_hooks or part._forward_pre_hooks or "forward" in part.__dict__:
+                return f"its {name} has a hook"
+        return None
+
+
+class Variant:
+    """One way to run a layer. It skips every part that has a stand-in, but for the one that is `still_called`."""
+
+    def __init__(
+        self, layer: nn.Module, stand_ins: Mapping[str, Any], description: str, still_called: str | None = None
+    ) -> None:
+        self.proxy, self.description = LayerProxy(layer, stand_ins), description
+        self.parts = CheckedParts(layer, *(name for name in stand_ins if name != still_called))
+
+
+class FusedLayer:
+    """A layer's fusion: its variants, best first. With none that applies, the layer runs the engine's code.
+
+    Args:
+        host_bound: The numbers of tokens at which the stand-ins cost the host more than the launch saves. Outside a
+            graph those run the engine's code too.
+    """
+
+    def __init__(self, layer: nn.Module, variants: list[Variant], host_bound: range) -> None:
+        self.layer, self.variants, self.function = layer, variants, forward_function(layer)
+        self.host_bound = host_bound
+        _, *names = inspect.signature(self.function).parameters
+        self.input = next((index, name) for index, name in enumerate(names) if "position" not in name)
+        self._ours, self._theirs = partial(_forward, self), vars(layer).get("forward")
+        self.is_aside = self._is_installed = False
+
+    def install(self) -> "FusedLayer":
+        self.layer.forward, self._is_installed = self._ours, True
+        return self
+
+    def set_aside(self, is_aside: bool) -> None:
+        """Give the layer the engine's `forward`, or ours again. One that other code has set meanwhile stays."""
+        old, new = (self._ours, self._theirs) if is_aside else (self._theirs, self._ours)
+        self.is_aside, namespace = is_aside, vars(self.layer)
+        if namespace.get("forward") is not old:
+            return
+        self._is_installed = not is_aside
+        if new is None:
+            namespace.pop("forward", None)
+        else:
+            namespace["forward"] = new
+
+    def run(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """`layer` is the layer itself, or the proxy of a variant."""
+        return self.current_function()(layer, *args, **kwargs)
+
+    def current_function(self) -> Callable[..., Any]:
+        return type(self.layer).forward if self._theirs is None else self.function
+
+    def current_self(self) -> Any:
+        if self.current_function() is self.function:
+            for variant in self.variants:
+                if variant.parts.change() is None:
+                    return variant.proxy
+        return self.layer
+
+    def describe(self) -> str:
+        if self.current_function() is not self.function:
+            raise Unsupported("its class's forward has been replaced")
+        if not self._is_installed and vars(self.layer).get("forward") is not self._theirs:
+            raise Unsupported("its forward has been replaced")
+        for variant in self.variants:
+            if (change := variant.parts.change()) is None:
+                return variant.description
+        raise Unsupported(change)
+
+
+def _forward(fusion: FusedLayer, /, *args: Any, **kwargs: Any) -> Any:
+    if not is_dynamo_compiling():  # the cheaper test, and the engines trace in no other way
+        index, name = fusion.input
+        if is_host_bound(args[index] if index < len(args) else kwargs.get(name), fusion.host_bound):
+            passed_on["eager"] += 1
+            return fusion.current_function()(fusion.layer, *args, **kwargs)
+    return fusion.run(fusion.current_self(), *args, **kwargs)
+
+
+def is_host_bound(x: Any, token_counts: range) -> bool:
+    return isinstance(x, Tensor) and x.ndim > 1 and x.shape[-2] in token_counts and is_launched_by_the_host(x)
+
+
+def is_launched_by_the_host(x: Tensor) -> bool:
+    return x.is_cuda and not torch.cuda.is_current_stream_capturing()
+
+
+def forward_function(layer: nn.Module) -> Any:
+    """The function that gets the layer as `self`. vLLM binds one of its own to the layers of a transformers model."""
+    if getattr(layer.forward, "__self__", None) is not layer:
+        raise Unsupported("its forward has been replaced")
+    return layer.forward.__func__

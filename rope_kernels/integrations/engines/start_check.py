@@ -1,0 +1,33 @@
+"""Inputs and a comparison for the checks at start-up, which run a real layer both ways before it is fused."""
+
+import torch
+from torch import Tensor
+
+from rope_kernels.integrations.engines.releases import EngineChanged
+
+# Within every limit of a projection, and past them all.
+FEW_TOKENS, MANY_TOKENS = 3, 35
+
+
+def noise(*shape: int, like: Tensor) -> Tensor:
+    """The same normal values at every start. The engine's own generators do not move."""
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+    return values.to(like)
+
+
+def positions(tokens: int, rows: int, axes: int, device: torch.device) -> Tensor:
+    """Spread over a table of that many rows, and different on each axis."""
+    spread = torch.randint(rows, (axes, tokens), generator=torch.Generator().manual_seed(0), device="cpu")
+    return spread.squeeze(0).to(device)
+
+
+def require_same(name: str, ours: Tensor, theirs: Tensor) -> None:
+    """Within the few roundings that the engine makes and we do not. In FP8 those can move a code by a step."""
+    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+        raise EngineChanged(f"our {name} is {ours.dtype} {list(ours.shape)}, not {theirs.dtype} {list(theirs.shape)}")
+    kind, wanted = torch.finfo(theirs.dtype), theirs.float().cpu().double()
+    error, size = (ours.float().cpu() - wanted).norm(), wanted.norm()
+    subnormal_steps = kind.smallest_normal * kind.eps / 2 * wanted.numel() ** 0.5
+    # Weights that will arrive later may hold anything.
+    if size.isfinite() and not error <= max(2**-6, kind.eps / 2) * size + subnormal_steps:
+        raise EngineChanged(f"our {name} differs from the engine's by {error / size:.2g} of its size")

@@ -1,0 +1,53 @@
+"""What the plugin knows of SGLang's releases. `python -m tools.upstream sglang` shows what another has changed."""
+
+from rope_kernels.integrations.engines.releases import Releases
+
+_KERNELS, _LAYERS, MODELS = "sglang.kernels.ops", "sglang.srt.layers", "sglang.srt.models"
+
+RELEASES = Releases(
+    "sglang",
+    tested=("1.0.1",),
+    fingerprints={
+        f"{_KERNELS}.attention.dsv4.attn.fused_store_cache": "bb2f84c7",
+        f"{_KERNELS}.attention.dsv4.norm_rope.fused_k_norm_rope_flashmla": "d5c12712",
+        f"{_KERNELS}.attention.set_mla_kv_concat_q.set_mla_kv_concat_q": "b4c3d12c",
+        f"{_KERNELS}.attention.set_mla_kv_concat_q.set_mla_kv_concat_q_fp8": "a2ba4335",
+        f"{_KERNELS}.attention.vision_rope.apply_fused_qk_complex_rope": "d4feb555",
+        f"{_KERNELS}.attention.vision_rope.apply_fused_qk_complex_rope_inplace": "a3ca6be2",
+        f"{_KERNELS}.quantization.per_token_group_quant.per_token_group_quant": "11a73300",
+        f"{_KERNELS}.quantization.per_token_group_quant._allocate_outputs": "c4f78c5b",
+        f"{_LAYERS}.attention.fused_set_kv_buffer.enable_fused_set_kv_buffer": "4bfc5223",
+        f"{_LAYERS}.qk_norm.apply_qk_norm_rope": "b00fcfba",
+        f"{_LAYERS}.radix_attention.RadixAttention.forward": "d1ef55a4",
+        f"{_LAYERS}.rotary_embedding.mrope.MRotaryEmbedding.forward_triton": "3e0c20fd",
+        "sglang.srt.mem_cache.memory_pool.MHATokenToKVPool.set_kv_buffer": "43b68a16",
+        # The layers in which Q, K and V go from their projection through a norm and RoPE to attention, and nowhere
+        # else. They branch on the batch, so no trial run could show as much.
+        f"{MODELS}.afmoe.AfmoeAttention": "8b0bfee0",
+        f"{MODELS}.bailing_moe.BailingMoEAttention": "a1d4066b",
+        f"{MODELS}.bailing_moe_linear.BailingMoEAttention": "50c17615",
+        f"{MODELS}.bailing_moe_v3.BailingMoEAttention": "50c17615",
+        f"{MODELS}.exaone4.Exaone4Attention": "2ec9276c",
+        f"{MODELS}.exaone_moe.ExaoneMoEAttention": "5c2dcbc2",
+        f"{MODELS}.glm4_moe.Glm4MoeAttention": "deaac5fd",
+        f"{MODELS}.hunyuan_v3.HYV3Attention": "b2577b2d",
+        f"{MODELS}.laguna.LagunaAttention": "8d087366",
+        f"{MODELS}.llada2.LLaDA2MoeAttention": "71e72a67",
+        f"{MODELS}.llama.LlamaAttention": "a46aabd1",
+        f"{MODELS}.mellum.MellumAttention": "c53900a7",
+        f"{MODELS}.mixtral.MixtralAttention": "ef0c4907",
+        f"{MODELS}.qwen2.Qwen2Attention": "ef0c4907",
+        f"{MODELS}.qwen2_moe.Qwen2MoeAttention": "ef0c4907",
+        f"{MODELS}.qwen3.Qwen3Attention": "a1772432",
+        f"{MODELS}.qwen3_moe.Qwen3MoeAttention": "b41b68f0",
+        f"{MODELS}.sdar.SDARAttention": "b74f5df6",
+    },
+)
+
+# At decode they read K and V from the pool alone.
+BACKENDS = ("FlashAttentionBackend", "FlashInferAttnBackend", "TritonAttnBackend")
+# A layer that sets one of these has a fused kernel of SGLang's, which reads the QKV projection's result.
+OWN_KERNELS = (
+    "use_fused_qk_norm_mrope", "use_fused_qk_norm_rope", "use_fused_qk_norm_rope_cpu", "use_jit_qk_norm_rope",
+    "use_table_qk_norm_rope",
+)  # fmt: skip

@@ -1,0 +1,215 @@
+"""Decides whether an attention layer can be fused, and swaps it."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from torch import nn
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
+from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding, RotaryEmbedding
+
+from rope_kernels.integrations.engines.calls import mrope_options
+from rope_kernels.integrations.engines.deferred import Deferred, normed, rotated
+from rope_kernels.integrations.engines.fallbacks import Unsupported
+from rope_kernels.integrations.engines.hooks import inherits
+from rope_kernels.integrations.engines.projections import HAS_EPILOGUE
+from rope_kernels.integrations.engines.prologue import NORM_NAMES, QKV_NAMES, PrologueOps, describe
+from rope_kernels.integrations.engines.proxy import FusedLayer, LayerProxy, Variant
+from rope_kernels.integrations.engines.token_limits import gpu_bound_tokens, token_limit
+from rope_kernels.integrations.vllm import linears, transformers_backend
+from rope_kernels.integrations.vllm.attention_check import require_same_attention
+from rope_kernels.integrations.vllm.compile_ranges import has_pass
+from rope_kernels.integrations.vllm.dry_run import dry_run
+from rope_kernels.integrations.vllm.prologue import FP8_CACHES, PLAIN_CACHES, Prologue, attend
+from rope_kernels.integrations.vllm.releases import BACKENDS
+
+FORWARDS = ("forward", "forward_native", "forward_cuda")
+
+
+@dataclass
+class Steps:
+    """The parts of a layer that the fused op can compute, with their stand-ins. Any others run as they did."""
+
+    stand_ins: dict[str, Any] = field(default_factory=dict)
+    norm_options: dict[str, Any] = field(default_factory=dict)
+    q_norm: Any = None
+    k_norm: Any = None
+    v_norm: Any = None
+    rope: Any = None
+
+
+def is_attention_layer(module: nn.Module) -> bool:
+    return any(isinstance(part, Attention) for part in module.children())
+
+
+def fuse(config: Any, model: nn.Module, layer: Any) -> FusedLayer:
+    """Have the layer's own `forward` defer its QKV projection, norms and RoPE to attention."""
+    attn = getattr(layer, "attn", None)
+    _check_attention(config, layer, attn)
+    steps = _find_steps(layer, layer.attn.head_size)
+    rotation = transformers_backend.find_rotation(config, model, layer)
+    qkv_name = next((name for name in QKV_NAMES if linears.is_linear(getattr(layer, name, None))), None)
+    variants, unprojected = [], None
+    try:
+        if qkv_name is None:
+            raise Unsupported("it has none in one piece")
+        max_tokens = token_limit(linears.weight_for_epilogue(config, getattr(layer, qkv_name)), "prologue")
+        variants.append(_variant(layer, steps, rotation, qkv_name, max_tokens))
+    except Unsupported as refusal:
+        unprojected, max_tokens = refusal, 0
+    # This one also serves when the projection is later replaced or gets a hook. transformers' code branches on the
+    # shapes of Q and V, which a dry run knows only if they are deferred from the start.
+    try:
+        variants.append(_variant(layer, steps, rotation, qkv_name if rotation else None, 0, unprojected))
+    except Unsupported:
+        if not variants:
+            raise
+
+    is_neox = rotation.is_neox if rotation else steps.rope is None or steps.rope.is_neox_style
+    ops = _ops(config, layer.attn, steps, is_neox)
+    out_features = (layer.attn.num_heads + 2 * layer.attn.num_kv_heads) * layer.attn.head_size
+    gpu_bound = gpu_bound_tokens(linears.input_width(layer) * out_features)
+    parts, traces_both = (steps.q_norm, steps.k_norm, steps.v_norm, steps.rope), has_pass(config.compilation_config)
+    layer.attn.rope_kernels_prologue = Prologue(ops, *parts, is_neox, gpu_bound, traces_both)
+    host_bound = range(max_tokens + 1, gpu_bound)
+    fusion = (transformers_backend.FusedAttention if rotation else FusedLayer)(layer, variants, host_bound)
+    if rotation:
+        rotation.install(fusion)
+    require_same_attention(config, fusion, steps.rope, rotation)
+    if qkv_name and not unprojected:
+        setattr(getattr(layer, qkv_name), HAS_EPILOGUE, True)
+    return fusion.install()
+
+
+def _check_attention(config: Any, layer: nn.Module, attn: Any) -> None:
+    if not inherits(attn, Attention, "forward") or attn.attn_type != "decoder":
+        raise Unsupported("it has no plain decoder attention")
+    impl = type(attn.impl)
+    if f"{impl.__module__}.{impl.__qualname__}" not in BACKENDS or attn.attn_backend.forward_includes_kv_cache_update:
+        raise Unsupported(f"{impl.__name__} writes its cache in its own way")
+    if attn.kv_cache_dtype not in (*PLAIN_CACHES, *FP8_CACHES):
+        raise Unsupported(f"its cache is {attn.kv_cache_dtype}")
+    if attn.head_size_v != attn.head_size:
+        raise Unsupported("its K and V differ in width")
+    parallel = config.parallel_config
+    if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
+        raise Unsupported("with context parallelism, attention reads K and V beside the cache")
+    if config.compilation_config.pass_config.fuse_attn_quant:
+        raise Unsupported("vLLM fuses its attention with a quantizer")
+    if any(weight.device.type != config.device_config.device.type for weight in layer.parameters()):
+        raise Unsupported("its weights are not in the GPU's memory")
+
+
+def _find_steps(layer: Any, head_dim: int) -> Steps:
+    steps = Steps()
+    for q_name, k_name in NORM_NAMES:
+        q_norm, k_norm = getattr(layer, q_name, None), getattr(layer, k_name, None)
+        options = _norm_options(q_norm, head_dim)
+        if options and options == _norm_options(k_norm, head_dim):
+            steps.q_norm, steps.k_norm, steps.norm_options = q_norm, k_norm, options
+            steps.stand_ins |= {q_name: partial(normed, norm=q_norm), k_name: partial(normed, norm=k_norm)}
+            break
+    v_norm: Any = getattr(layer, "v_norm", None)
+    is_weightless = _is_rms_norm(v_norm, head_dim) and not v_norm.has_weight
+    if is_weightless and v_norm.variance_epsilon == steps.norm_options.get("eps"):
+        steps.v_norm, steps.stand_ins["v_norm"] = v_norm, partial(normed, norm=v_norm)
+    if (rope := getattr(layer, "rotary_emb", None)) is not None:
+        known = inherits(rope, RotaryEmbedding, *FORWARDS) or inherits(rope, MRotaryEmbedding, *FORWARDS)
+        if not known or rope.head_size != head_dim:
+            raise Unsupported(f"{type(rope).__name__} rotates in its own way")
+        steps.rope, steps.stand_ins["rotary_emb"] = rope, partial(_rotate, rope)
+    return steps
+
+
+def _is_rms_norm(norm: Any, head_dim: int) -> bool:
+    is_plain = inherits(norm, RMSNorm, *FORWARDS) or transformers_backend.is_rms_norm(norm)
+    return is_plain and norm.variance_size_override is None and norm.hidden_size == head_dim
+
+
+def _norm_options(norm: Any, head_dim: int) -> dict[str, Any]:
+    if _is_rms_norm(norm, head_dim) and norm.pass_weight:
+        offset = 0.0
+    elif inherits(norm, GemmaRMSNorm, *FORWARDS):
+        offset = 1.0
+    else:
+        return {}
+    return {"eps": norm.variance_epsilon, "weight_offset": offset} if norm.weight.shape == (head_dim,) else {}
+
+
+def _ops(config: Any, attn: Any, steps: Steps, is_neox: bool) -> PrologueOps:
+    like = attn._k_scale.new_empty(0, dtype=attn.dtype, device=config.device_config.device)
+    options = {"num_heads": attn.num_heads, "num_kv_heads": attn.num_kv_heads, "head_dim": attn.head_size}
+    options |= {"per_head_scales": True, "q_dtype": attn.query_quant and FP8_CACHES["fp8"]}
+    rope_options = {"interleaved": not is_neox, **mrope_options(steps.rope)}
+    cache_dtype = FP8_CACHES.get(attn.kv_cache_dtype, attn.dtype)
+    cache_options = {"cache_dtype": cache_dtype, "short_slots": True, "v_norm": steps.v_norm is not None}
+    return PrologueOps(like, options, rope_options, steps.norm_options, cache_options)
+
+
+def _variant(
+    layer: Any, steps: Steps, rotation: Any, qkv_name: str | None, max_tokens: int, unprojected: object = None
+) -> Variant:
+    """The variant that defers these steps, if a dry run shows that they reach attention and nothing else.
+
+    Args:
+        qkv_name: The linear layer to defer too. With no `max_tokens` it is called as it is, only later.
+    """
+    attn, stand_ins, seen = layer.attn, dict(steps.stand_ins), []
+    if qkv_name:
+        stand_ins[qkv_name] = linears.deferring(getattr(layer, qkv_name))
+
+    def check(query: Any, key: Any, value: Any, output_shape: Any = None, output_dtype: Any = None) -> None:
+        _check_steps(attn, steps, qkv_name is not None, query, key, value)
+        seen.append(query)
+
+    dry_run(layer, stand_ins, "attn", check, **(rotation.dry_run_options(layer) if rotation else {}))
+    stand_ins["attn"] = LayerProxy(attn, {"forward": partial(_attend, layer, steps, qkv_name, max_tokens)})
+    description = describe(seen[0].norm is not None, seen[0].positions is not None, max_tokens, unprojected)
+    return Variant(layer, stand_ins, description, still_called=None if max_tokens else qkv_name)
+
+
+def _rotate(rope: Any, positions: Any, query: Any, key: Any) -> tuple[Deferred, Deferred]:
+    if key is None:
+        raise TypeError("Q is rotated with no K")
+    return rotated(query, positions, rope), rotated(key, positions, rope)
+
+
+def _attend(
+    layer: Any,
+    steps: Steps,
+    qkv_name: str | None,
+    max_tokens: int,
+    query: Any,
+    key: Any,
+    value: Any,
+    output_shape: Any = None,
+    output_dtype: Any = None,
+) -> Any:
+    attn, qkv_proj = layer.attn, getattr(layer, qkv_name) if qkv_name else None
+    _check_steps(attn, steps, qkv_proj is not None, query, key, value)
+    if qkv_proj is not None and not max_tokens:
+        product = qkv_proj(query.source)
+        query, key, value = [each.taken_from(product) for each in (query, key, value)]
+    return attend(attn, qkv_proj, max_tokens, query, key, value, output_shape, output_dtype)
+
+
+def _check_steps(attn: Any, steps: Steps, is_projected: bool, query: Any, key: Any, value: Any) -> None:
+    if not isinstance(query, Deferred) or not isinstance(key, Deferred) or query.heads_first or key.heads_first:
+        raise Unsupported("Q and K do not come straight from a norm or RoPE")
+    unnormed = query.norm is None and key.norm is None
+    if not (unnormed or (query.norm is steps.q_norm and key.norm is steps.k_norm)):
+        raise Unsupported("Q and K are not normalized alike")
+    if query.positions is not key.positions:
+        raise Unsupported("Q and K are not rotated alike")
+    is_deferred = isinstance(value, Deferred)
+    if (value.norm if is_deferred else None) is not steps.v_norm or (unnormed and steps.v_norm is not None):
+        raise Unsupported("V is not normalized as Q and K are")
+    if is_deferred and (value.positions is not None or value.heads_first):
+        raise Unsupported("V is rotated or reordered")
+    if is_projected:
+        q_end, kv_width = attn.num_heads * attn.head_size, attn.num_kv_heads * attn.head_size
+        columns = (0, q_end), (q_end, q_end + kv_width), (q_end + kv_width, q_end + 2 * kv_width)
+        is_one_product = is_deferred and key.source is query.source and value.source is query.source
+        if not is_one_product or (query.columns, key.columns, value.columns) != columns:
+            raise Unsupported("Q, K and V are not the three parts of one product")

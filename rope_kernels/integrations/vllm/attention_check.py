@@ -1,0 +1,90 @@
+"""Runs a real attention layer as vLLM does and as we would, up to its backend, and compares Q and the cache.
+
+This is what lets the plugin serve a release of vLLM that it has not seen.
+"""
+
+import inspect
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from vllm.forward_context import ForwardContext, override_forward_context
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+
+from rope_kernels.integrations.engines import start_check
+from rope_kernels.integrations.engines.fallbacks import Unsupported
+from rope_kernels.integrations.engines.proxy import FusedLayer
+from rope_kernels.integrations.engines.releases import EngineChanged
+from rope_kernels.integrations.vllm.linears import input_width, is_linear
+from rope_kernels.integrations.vllm.prologue import FP8_CACHES
+
+PAGE_SIZE = 16
+
+
+class _ReachedBackend(Exception):
+    """Ends a run, with the Q that the backend was given."""
+
+
+def require_same_attention(config: Any, fusion: FusedLayer, rope: Any, rotation: Any) -> None:
+    layer: Any = fusion.layer
+    like = torch.empty(0, dtype=layer.attn.dtype, device=config.device_config.device)
+    # A part that has a hook already is not ours to call.
+    for variant in (each for each in fusion.variants if each.parts.change() is None):
+        for tokens in (start_check.FEW_TOKENS, start_check.MANY_TOKENS):
+            arguments = _arguments(fusion, rope, rotation, tokens, like)
+            try:
+                theirs = _run(layer, tokens, like, partial(fusion.function, layer, **arguments))
+            except Exception as error:
+                raise EngineChanged(f"vLLM's own code for it raised {error!r} in our check") from error
+            ours = _run(layer, tokens, like, partial(fusion.run, variant.proxy, **arguments))
+            for name, *pair in zip(("Q", "K", "V"), ours, theirs, strict=True):
+                start_check.require_same(name, *pair)
+
+
+def _arguments(fusion: FusedLayer, rope: Any, rotation: Any, tokens: int, like: Tensor) -> dict[str, Any]:
+    hidden = start_check.noise(tokens, input_width(fusion.layer), like=like)
+    parameters = list(inspect.signature(fusion.function).parameters.values())[1:]
+    required = [
+        each.name for each in parameters if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD
+    ]
+    if rotation:
+        return dict.fromkeys(required) | {required[0]: hidden[None], **rotation.sample_arguments(hidden[None])}
+    rows, axes = 1 if rope is None else len(rope.cos_sin_cache), 3 if getattr(rope, "mrope_section", None) else 1
+    positions = start_check.positions(tokens, rows, axes, like.device)
+    return {name: positions if "position" in name else hidden for name in required}
+
+
+def _run(layer: Any, tokens: int, like: Tensor, forward: Any) -> list[Tensor]:
+    """Q, and the K and V of a small cache. The last token is padding."""
+    attn = layer.attn
+    shape = tokens, attn.num_kv_heads, PAGE_SIZE, 2 * attn.head_size
+    cache = like.new_zeros(shape, dtype=attn.kv_cache_torch_dtype)
+    slots = torch.tensor([*range(1, 7 * (tokens - 1), 7), -1], device=like.device)
+    context = ForwardContext(
+        no_compile_layers={attn.layer_name: attn}, attn_metadata=None, slot_mapping={attn.layer_name: slots}
+    )
+    with ExitStack() as stack:
+        stack.enter_context(override_forward_context(context))
+        stack.enter_context(mock.patch.object(attn, "kv_cache", cache))
+        stack.enter_context(mock.patch.object(attn.impl, "forward", _stop))
+        # A quantized GEMM is the same both ways, and may need what vLLM has yet to set up.
+        for part in filter(is_linear, layer.children()):
+            if not isinstance(part.quant_method, UnquantizedLinearMethod):
+                stack.enter_context(mock.patch.object(part.quant_method, "apply", partial(_noise, like)))
+        try:
+            forward()
+        except _ReachedBackend as reached:
+            rows = cache.view(FP8_CACHES.get(attn.kv_cache_dtype, cache.dtype))
+            return [reached.args[0], *rows.chunk(2, -1)]
+    raise Unsupported("its forward does not reach attention")
+
+
+def _stop(layer: Any, query: Tensor, *args: Any, **kwargs: Any) -> None:
+    raise _ReachedBackend(query)
+
+
+def _noise(like: Tensor, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    return start_check.noise(*x.shape[:-1], sum(layer.output_partition_sizes), like=like)

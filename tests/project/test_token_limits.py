@@ -1,0 +1,34 @@
+"""The plugins' token limits, against the stored times of `benchmark.shapes`."""
+
+import pytest
+
+from benchmark import results, shapes
+from rope_kernels.integrations.engines import token_limits
+
+RUNS = [results.read(path.parent, path.stem) for path in sorted(results.ENGINES.glob("shapes-*.json"))]
+each_gpu = pytest.mark.parametrize("stored", RUNS, ids=lambda stored: stored["run"]["device"])
+
+
+def ratios(stored):
+    """Each shape and token count, with whether the plugins project it, and cuBLAS's time over ours."""
+    for case in stored["cases"]:
+        shape = case["rows"], case["columns"], case["epilogue"]
+        limit = token_limits.timed_limit(stored["run"]["device"], *shape)
+        for tokens, (cublas, ours) in case["cublas_and_ours"].items():
+            yield (*shape, tokens), int(tokens) <= limit, cublas / ours
+
+
+def test_each_gpu_with_limits_has_been_timed_on_every_shape():
+    assert [stored["run"]["device"] for stored in RUNS] == [token_limits.H100, token_limits.H200]
+    assert {len(stored["cases"]) for stored in RUNS} == {len(shapes.linears())}
+
+
+@each_gpu
+def test_no_projection_runs_where_it_lost(stored):
+    assert [(name, ratio) for name, projected, ratio in ratios(stored) if projected and ratio < 0.99] == []
+
+
+@each_gpu
+def test_most_clear_gains_are_taken(stored):
+    taken = [projected for _, projected, ratio in ratios(stored) if ratio > 1.05]
+    assert sum(taken) > 0.8 * len(taken)
