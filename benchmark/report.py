@@ -1,4 +1,4 @@
-"""Write docs/performance.md, its plots and the README's tables from benchmark/results/."""
+"""Write the manual's two pages on performance, their plots and the README's tables from benchmark/results/."""
 
 import re
 from collections.abc import Sequence
@@ -8,8 +8,9 @@ from string import Template
 from typing import Any
 
 from benchmark import groups, plots, results
+from benchmark.engines import page as engines
 from benchmark.layer import report as layer_report
-from benchmark.markdown import microseconds, ratio, table
+from benchmark.markdown import microseconds, provenance, ratio, table
 from benchmark.results import Case, mean_speedup
 from benchmark.workload import COMPILED, COPY, HUGE, OURS, WITHOUT_PDL
 
@@ -153,16 +154,6 @@ def decode_steps(decode: dict[str, Any]) -> str:
     return table(["Model", "Variant", "ms a step", "Launches", "Against stock"], rows)
 
 
-def provenance(runs: dict[str, dict[str, Any]]) -> str:
-    """A line for each run, with the results that it gave."""
-    lines: dict[str, list[str]] = {}
-    for name, run in runs.items():
-        versions = ", ".join(f"{package} {version}" for package, version in run["versions"].items())
-        line = f"an {run['device']}, on {run['date']}, at commit `{run['commit']}`. CUDA {run['cuda']}, {versions}."
-        lines.setdefault(line, []).append(name)
-    return "\n".join(f"- {', '.join(names)}: {line}" for line, names in lines.items())
-
-
 def scaling(cases: Sequence[Case]) -> str:
     rows = []
     for huge in (case for case in cases if case.tokens == HUGE):
@@ -217,14 +208,12 @@ def page(runs: dict[str, dict[str, Any]], cases: Sequence[Case]) -> str:
 
 def documents() -> dict[Path, str]:
     runs, cases = results.load(results.CURRENT)
-    tables = {
-        "layers": layer_report.headline(results.read(results.CURRENT, "layer")["cases"]),
-        "kernels": kernels(cases),
-    }
+    tables = {"engines": engines.headline(), "kernels": kernels(cases)}
     readme = README_TABLE.sub(
         lambda match: match[1] + tables[match[2]], (ROOT / "README.md").read_text(encoding="utf-8")
     )
-    return {ROOT / "docs" / "performance.md": page(runs, cases), ROOT / "README.md": readme}
+    pages = {"performance.md": page(runs, cases), "engine-performance.md": engines.page()}
+    return {**{ROOT / "docs" / name: text for name, text in pages.items()}, ROOT / "README.md": readme}
 
 
 def main() -> None:

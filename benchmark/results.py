@@ -17,6 +17,7 @@ from benchmark.suites import SUITES
 from benchmark.workload import MAX_DECODE_TOKENS, NOT_PEERS, OURS
 
 CURRENT = Path(__file__).with_name("results")
+ENGINES = CURRENT / "engines"
 
 
 @dataclass(frozen=True)

@@ -18,17 +18,13 @@ TITLES = {
 }
 
 
-def layers(cases: Cases, columns: Sequence[str] = tuple(TITLES)) -> str:
+def layers(cases: Cases) -> str:
     rows = []
     for case in cases:
         times = {name: median for name, (median, _) in case["layer"].items()}
-        ratios = [ratio(times[VLLM] / times[name]) if name in times else "" for name in columns]
+        ratios = [ratio(times[VLLM] / times[name]) if name in times else "" for name in TITLES]
         rows.append([case["label"], case["tokens"], microseconds(times[VLLM]), *ratios])
-    return table(["Layer", "Tokens", "vLLM, µs", *(TITLES[name] for name in columns)], rows)
-
-
-def headline(cases: Cases) -> str:
-    return layers([case for case in cases if case["tokens"] in (1, 16, 4096)], (SGLANG, OURS, PROJECTIONS))
+    return table(["Layer", "Tokens", "vLLM, µs", *TITLES.values()], rows)
 
 
 def projections(cases: Cases) -> str:

@@ -1,0 +1,1 @@
+"""Live engines, with the plugin off and on."""

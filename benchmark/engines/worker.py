@@ -1,0 +1,57 @@
+"""An engine in a process of its own, since a plugin changes the whole process."""
+
+import importlib
+import os
+import tempfile
+from concurrent.futures import Future, ProcessPoolExecutor
+from multiprocessing import get_context
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from benchmark.engines.models import Model
+
+_state: dict[str, Any] = {}
+
+
+class Worker:
+    """It starts to import its engine at once, and takes the GPU only in `load`."""
+
+    def __init__(self, engine: str, plugin: bool, log: Path) -> None:
+        self.log, self._folder = log, tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self._process = ProcessPoolExecutor(1, get_context("spawn"))
+        self._imported = self._process.submit(_import, engine, plugin, log)
+
+    def load(self, model: Model, eager: bool, arguments: dict[str, Any]) -> Future[None]:
+        self._imported.result()
+        return self._process.submit(_load, model, eager, Path(self._folder.name), arguments)
+
+    def submit(self, method: str, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Call a method of its `Driver`."""
+        return self._process.submit(_call, method, *args, **kwargs)
+
+    def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        return self.submit(method, *args, **kwargs).result()
+
+    def close(self) -> None:
+        """An engine can take long to shut down by itself. Its memory is free when this returns."""
+        for process in (self._process._processes or {}).values():
+            process.kill()
+        self._process.shutdown(cancel_futures=True)
+        self._folder.cleanup()
+
+
+def _import(engine: str, plugin: bool, log: Path) -> None:
+    with log.open("w") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    os.environ["ROPE_KERNELS_PLUGIN"] = "strict" if plugin else "0"
+    _state["module"] = importlib.import_module(f"benchmark.engines.{engine}")
+
+
+def _load(*arguments: Any) -> None:
+    _state["driver"] = _state["module"].Driver(*arguments)
+
+
+def _call(method: str, *args: Any, **kwargs: Any) -> Any:
+    return attrgetter(method)(_state["driver"])(*args, **kwargs)
