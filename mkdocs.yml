@@ -6,6 +6,7 @@ nav:
   - index.md
   - guide.md
   - compile.md
+  - engines.md
   - vllm.md
   - sglang.md
   - transformers.md
@@ -17,6 +18,7 @@ nav:
   - migration.md
   - examples.md
   - numerics.md
+  - engine-performance.md
   - performance.md
   - support.md
   - api.md
