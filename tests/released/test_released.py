@@ -1,15 +1,18 @@
 """What was stored with a release, or written against it, keeps working. Each folder here is one release's record."""
 
 import functools
+import io
 import json
+import lzma
 import pickle
+import zipfile
 from pathlib import Path
 
 import pytest
 import torch
 
 import rope_kernels as rk
-from tests.released import record
+from tests.released import graphs, record
 from tests.support.memory import assert_same_bits, assert_within_ulps
 
 RELEASES = [path.parent for path in sorted(Path(__file__).parent.glob("*/pickles.pt"))]
@@ -50,6 +53,33 @@ def test_a_pickled_op_gives_its_results(name, entry, device):
             assert_within_ulps(result, entry["results"][output].double(), floor=1e-5)
         else:
             assert_same_bits(result, entry["results"][output])
+
+
+def saved_graphs(folder):
+    if not (path := folder / "graphs.zip.xz").exists():  # the first release could not save any
+        return {}
+    ops, archive = (
+        torch.load(folder / "pickles.pt")["ops"],
+        zipfile.ZipFile(io.BytesIO(lzma.decompress(path.read_bytes()))),
+    )
+    return {name: (archive.read(name), ops.get(name.rpartition("-")[0])) for name in archive.namelist()}
+
+
+@each(saved_graphs)
+@torch.no_grad()
+def test_a_saved_graph_gives_the_results_of_its_call(name, entry):
+    (saved, op), name = entry, name.rpartition("-")[0]
+    if op:
+        function, arguments = record.OPS[name].construct().prepare("cpu").execute, op["arguments"]
+    else:
+        function, arguments = graphs.other_calls()[name]
+    outcomes = []
+    for module in (torch.export.load(io.BytesIO(saved)).module(), graphs.Wrapper(function)):
+        copies = {key: tensor.clone() for key, tensor in arguments.items()}
+        returned = module(copies)
+        outcomes.append([*copies.values(), *(() if op else returned)])
+    for actual, expected in zip(*outcomes, strict=True):
+        assert_same_bits(actual, expected)
 
 
 @each(lambda folder: torch.load(folder / "pickles.pt")["frequencies"])
