@@ -1,5 +1,6 @@
 """CuTe DSL kernels for rotary embeddings and gated activations. The names exported here are the public API."""
 
+from rope_kernels import source  # noqa: F401
 from rope_kernels.checks.errors import NotServedError
 from rope_kernels.configs import ConfigWarning
 from rope_kernels.ops.activation import ActivationForward

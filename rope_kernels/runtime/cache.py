@@ -5,12 +5,14 @@ import hashlib
 import os
 import secrets
 import stat
+import sys
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
+from rope_kernels import source
 from rope_kernels.runtime import driver
 
 # A kernel's PTX and its machine code.
@@ -27,14 +29,15 @@ _refused: set[Path] = set()
 def fetch(variant: str, build: Callable[[], Code]) -> Code:
     """The code that `variant` describes, from the folder if it is there whole, else built and stored."""
     folder = _folder()
-    if folder is None:
+    if folder is None or not _is_as_installed():
         return build()
     settings = sorted(item for item in os.environ.items() if item[0].startswith("CUTE_DSL_"))
     key = repr((variant, _installation(), [item for item in settings if item[0] not in HARMLESS_SETTINGS]))
     path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:40]}.kernel"
-    code = _read(path)
-    if code is None:
-        code = build()
+    if stored := _read(path):
+        return stored
+    code = build()
+    if _is_as_installed():
         try:
             _write(path, code)
         except OSError as error:
@@ -101,8 +104,15 @@ def _checksum(path: Path, body: bytes) -> bytes:
 @functools.cache
 def _installation() -> str:
     """This package's source, the DSL's version, and what picks the DSL's CUDA flavour: its builds and the driver."""
-    digest, package = hashlib.sha256(), Path(__file__).parents[1]
-    for path in sorted(package.rglob("*.py")):
-        digest.update(str(path.relative_to(package)).encode() + path.read_bytes())
-    versions = [[found.version for found in metadata.distributions(name=name)][:1] for name in DSL_PACKAGES]
-    return f"{digest.hexdigest()} {versions} {driver.major_version()}"
+    return f"{source.digest()} {_dsl_versions()} {driver.major_version()}"
+
+
+@functools.cache
+def _dsl_versions() -> list[list[str]]:
+    return [[found.version for found in metadata.distributions(name=name)][:1] for name in DSL_PACKAGES]
+
+
+def _is_as_installed() -> bool:
+    """Whether a key names the code that this process runs, which it may not after an edit or an upgrade."""
+    loaded = sys.modules.get("cutlass")
+    return source.is_as_imported() and (loaded is None or [loaded.__version__] == _dsl_versions()[0])

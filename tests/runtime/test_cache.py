@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -11,6 +12,7 @@ from unittest import mock
 import pytest
 
 import rope_kernels as rk
+from rope_kernels import source
 from rope_kernels.runtime import cache, compiler, driver
 from tests.support.processes import ROOT, run_python
 
@@ -49,9 +51,8 @@ def test_a_second_process_needs_no_dsl(folder, device):
 def test_eight_ranks_start_at_once(folder):
     """Each stores and reads the same entries, over and over, and must never see a part of one."""
     program = (
-        "import importlib.util, sys, types\n"
-        "for name in ('rope_kernels', 'rope_kernels.runtime'):\n"  # without torch, which is slow to import
-        "    sys.modules[name] = types.ModuleType(name); sys.modules[name].__path__ = [name.replace('.', '/')]\n"
+        "import importlib.util as util, sys\n"  # without torch, which is slow to import
+        "sys.modules['rope_kernels'] = util.module_from_spec(util.find_spec('rope_kernels'))\n"
         "from rope_kernels.runtime import cache\n"
         "code = ('ptx' * 50000, b'cubin' * 50000)\n"
         "for turn in range(100):\n"
@@ -128,11 +129,69 @@ def test_the_key_follows_the_source_the_dsl_and_the_driver(folder, monkeypatch):
         mock.patch.object(driver, "major_version", return_value=99),
         mock.patch.dict(os.environ, CUTE_DSL_LINEINFO="1"),
     ]
+    for module, name in [(cache, "_installation"), (cache, "_dsl_versions"), (source, "digest")]:
+        monkeypatch.setattr(module, name, getattr(module, name).__wrapped__)
+    monkeypatch.delitem(sys.modules, "cutlass", raising=False)
     builds()
     for change in changes:
-        with change, mock.patch.object(cache, "_installation", cache._installation.__wrapped__):
-            assert builds()
+        with change:
+            assert (builds(), builds()) == (True, False)
     assert not builds()
+
+
+def copy_of_the_package(place, edit=""):
+    shutil.copytree(ROOT / "rope_kernels", place / "rope_kernels", ignore=shutil.ignore_patterns("__pycache__"))
+    with (place / "rope_kernels" / "dsl" / "pdl.py").open("a") as file:
+        file.write(edit)
+    return place
+
+
+def fetched_by(installed, text, before="", during="None", after=""):
+    """What a process with that copy of the package gets from the cache, if it would build `text`."""
+    program = f"""
+import sys; sys.path.insert(0, {str(installed)!r})
+import pathlib, rope_kernels
+from rope_kernels.runtime import cache
+assert rope_kernels.__file__.startswith({str(installed)!r})
+file = pathlib.Path(rope_kernels.__file__).with_name("dsl") / "pdl.py"
+{before}
+print(cache.fetch("variant", lambda: ({during}, {text!r}, b"")[1:])[0])
+{after}
+"""
+    return run_python("-c", program).strip()
+
+
+@pytest.mark.parametrize("form", ["zip", "bytecode"])
+def test_releases_that_are_not_folders_of_source_get_their_own_kernels(form, folder, tmp_path):
+    def install(name):
+        place = copy_of_the_package(tmp_path / name, f"{name} = 1")
+        if form == "zip":
+            return shutil.make_archive(str(place), "zip", place)
+        run_python("-m", "compileall", "-q", "-b", str(place))
+        for path in place.rglob("*.py"):
+            path.unlink()
+        return place
+
+    old, new = install("old"), install("new")
+    assert [fetched_by(old, "old"), fetched_by(new, "new"), fetched_by(old, "again")] == ["old", "new", "old"]
+
+
+KEYED = 'cache.fetch("other", lambda: ("", b"")); text = file.read_text()'
+EDIT, UNDO = 'file.write_text(text + "#")', "file.write_text(text)"
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        {"before": f"{KEYED}; {EDIT}", "after": UNDO},
+        {"before": KEYED, "during": f"({EDIT}, {UNDO})"},
+        {"before": f"{KEYED}; sys.modules['cutlass'] = type(sys)('cutlass'); sys.modules['cutlass'].__version__ = '9'"},
+    ],
+    ids=["undone later", "undone while compiling", "the DSL is upgraded"],
+)
+def test_a_kernel_is_not_stored_under_the_key_of_other_code(steps, folder, tmp_path):
+    place = copy_of_the_package(tmp_path)
+    assert [fetched_by(place, "edited", **steps), fetched_by(place, "right")] == ["edited", "right"]
 
 
 def test_a_users_formula_is_part_of_the_key(folder, monkeypatch):
