@@ -11,6 +11,7 @@ pytest.register_assert_rewrite("tests.support")
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail the GPU tests instead of skipping them")
     parser.addoption("--draws", type=int, help="draws of each property test (default: 200, and 1000 on a GPU)")
+    parser.addoption("--programs", type=int, default=20, help="random programs to compile")
 
 
 def pytest_configure(config):

@@ -5,11 +5,13 @@ from math import prod
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd.forward_ad import unpack_dual
 
 from rope_kernels.checks.errors import LayoutError, ShapeError
 from rope_kernels.checks.overlap import Axes, coalesced
 from rope_kernels.checks.symbols import concrete, kept
 from rope_kernels.spec import Index
+from rope_kernels.torch_private import is_in_dual_level
 
 # An axis that may have any size is given by its name.
 Shape = Sequence[Index | str]
@@ -113,6 +115,8 @@ def require_tensor(name: str, tensor: object) -> torch.Tensor:
         raise TypeError(f"{name} must be a dense tensor, got {'a nested one' if tensor.is_nested else tensor.layout}")
     if tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} requires grad, and there is no backward pass: use torch.no_grad() or detach it")
+    if is_in_dual_level() and unpack_dual(tensor).tangent is not None:
+        raise ValueError(f"{name} has a tangent, and there is no forward-mode derivative: pass its primal")
     return tensor
 
 

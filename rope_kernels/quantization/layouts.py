@@ -39,7 +39,8 @@ def new_scales(quantizer: Quantizer, values: Sequence[int], device: Any, *, zero
     if not quantizer.is_column_major:
         return new(shape, dtype=dtype, device=device)
     *experts, rows, columns = shape
-    return new((*experts, columns, _rounded_up(rows, 4)), dtype=dtype, device=device).mT[..., :rows, :]
+    padded = new((*experts, columns, _rounded_up(rows, 4)), dtype=dtype, device=device).mT
+    return padded.as_strided([*shape], padded.stride())  # a slice would guard on whether it cuts any row off
 
 
 def write(quantizer: Quantizer, scales: Tensor, stored: Tensor, *, padding: bool) -> None:

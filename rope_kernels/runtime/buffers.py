@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
+
+from rope_kernels.torch_private import from_input_symbols, is_alias_of, view_base
 
 APART = -1
 
@@ -37,7 +38,7 @@ class Spelling(NamedTuple):
                 view = value(tensor)
                 offset = view.storage_offset() - value(buffers[index]).storage_offset()
                 spelling.places.extend([index, offset, view.dim(), *view.shape, *view.stride()])
-        return spelling
+        return spelling._replace(places=[from_input_symbols(number) for number in spelling.places])
 
     def tensors(self) -> Iterator[Tensor]:
         """The outputs, and then the inputs. Equal views are one object, as they are in a call in place."""
@@ -67,10 +68,10 @@ def value(tensor: Any) -> Any:
 
 def base(tensor: Tensor) -> Any:
     """What it is a view of, as far as torch records that and the elements are the same."""
-    whole = tensor._base
+    whole = view_base(tensor)
     if whole is None or whole.dtype != tensor.dtype:
         return tensor
-    return whole if torch._C._is_alias_of(value(tensor), value(whole)) else tensor  # type: ignore[attr-defined]
+    return whole if is_alias_of(value(tensor), value(whole)) else tensor
 
 
 def _require_strides(buffer: Tensor, traced: tuple[int, ...]) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal, TypeAlias, Union
 
 import torch
 
+from rope_kernels import torch_private
 from rope_kernels.checks.errors import DeviceError
 from rope_kernels.checks.options import one_of
 from rope_kernels.runtime.compiler import Architecture, ArchitectureError
@@ -17,11 +18,7 @@ if TYPE_CHECKING:
 Backend = Literal["cute", "torch"]
 Stream: TypeAlias = Union[torch.Stream, "CUstream", int, None]
 
-# The public forms build Python objects, at several times the cost. CPU builds of torch have neither.
-current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
-current_stream = getattr(
-    torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
-)
+current_device, current_stream = torch_private.current_device, torch_private.current_stream
 
 
 def resolve_device(device: object) -> torch.device:

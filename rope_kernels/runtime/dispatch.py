@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling
 
 from rope_kernels.checks.errors import AlignmentError, DeviceError, DTypeError, NotServedError
 from rope_kernels.checks.overlap import require_separate
@@ -18,6 +18,7 @@ from rope_kernels.runtime import tracing
 from rope_kernels.runtime.description import resolve
 from rope_kernels.runtime.forward import Forward
 from rope_kernels.runtime.plan import Launch, Plans, Tensors
+from rope_kernels.torch_private import constant_when_traced
 
 Bind = Callable[..., "Binding | None"]
 
@@ -69,7 +70,7 @@ class Function:
             for plan in plans.known if plans else ():
                 if plan(tensors, options):
                     return
-        if in_graph or not is_compiling():
+        if in_graph or not tracing.is_traced():
             self._check_and_run(options, tensors, key, plans or Plans())
         else:
             self.trace(tensors, options)
@@ -185,7 +186,7 @@ def _warn_once(function: str, reason: str) -> None:
         warnings.warn(f"rope_kernels.{function} falls back to plain PyTorch, which is slow: {reason}", stacklevel=level)
 
 
-@tracing.constant
+@constant_when_traced
 def _target(name: str, *options: object) -> str:
     return tracing.target(_traced, name, options)
 

@@ -3,13 +3,14 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling
 from typing_extensions import Self
 
 from rope_kernels.checks.declaration import CheckedCall, Declaration
@@ -24,8 +25,9 @@ from rope_kernels.runtime.compiler import Architecture, Artifact, Variant
 from rope_kernels.runtime.description import describe, name_of, resolve, restore
 from rope_kernels.runtime.devices import Backend, Stream
 from rope_kernels.runtime.launcher import Launcher
-from rope_kernels.runtime.plan import Launch, Plans, Tensors, mark_written
+from rope_kernels.runtime.plan import Launch, Plans, Tensors
 from rope_kernels.spec import Spec, Tiling
+from rope_kernels.torch_private import mark_written
 
 # The name under which an op that builds a table declares it.
 OWN_TABLE = "the op's table"
@@ -226,13 +228,18 @@ class Forward(ABC):
                 if plan(tensors, stream):
                     return
         self._require_prepared("execute")
-        if in_graph or not is_compiling():
+        if in_graph or not tracing.is_traced():
             self._check_and_run(tensors, stream)
-        elif stream is not None:
+            return
+        tensors.pop(OWN_TABLE, None)
+        if stream is None:
+            tracing.emit(self._target, tensors, self._outputs)
+        elif tracing.is_compiling():
             raise ValueError("stream must be None under torch.compile, which chooses the stream")
         else:
-            tensors.pop(OWN_TABLE, None)
-            tracing.emit(self._target, tensors, self._outputs)
+            assert self._device is not None
+            with devices.on_stream(devices.stream_handle(stream, self._device), self._device):
+                tracing.emit(self._target, tensors, self._outputs)
 
     def _check_and_run(self, tensors: Tensors, stream: Stream) -> None:
         device = self._device
@@ -277,7 +284,15 @@ def _traced(kind: str, backend: Backend, options: str) -> Callable[[dict[str, An
         if device not in ops:
             wanted = tracing.target(_traced, kind, backend, options), device
             live = next((op for op in list(_prepared.values()) if (op._target, op._device) == wanted), None)
-            ops[device] = live or resolve(kind)(**restore(options)).prepare(device, backend=backend)
+            ops[device] = live or _prepare_outside_pools(resolve(kind)(**restore(options)), device, backend)
         ops[device]._execute(tensors, None, in_graph=True)
 
     return run
+
+
+def _prepare_outside_pools(op: Forward, device: torch.device, backend: Backend) -> Forward:
+    """On another thread: while a CUDA graph warms up, this thread allocates from a pool that the graph will reuse."""
+    if devices.is_capturing(device):  # only this thread can tell, and refuse to build a table
+        return op.prepare(device, backend=backend)
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(op.prepare, device, backend=backend).result()

@@ -11,12 +11,12 @@ from math import prod
 from typing import Any, NamedTuple
 
 import torch
-from torch._C._dynamo.guards import TensorGuards
 
 from rope_kernels.checks.symbols import Transcript, concrete
 from rope_kernels.checks.views import View, memory_of, require_tensor
 from rope_kernels.runtime.devices import Stream
 from rope_kernels.spec import Index
+from rope_kernels.torch_private import TensorGuards, count_dispatch_modes, is_in_dual_level, mark_written
 
 Tensors = Mapping[str, Any]
 # Takes the tensors, and the stream or a function's options. Returns whether it served the call.
@@ -25,9 +25,6 @@ Plan = Callable[[Tensors, Any], bool]
 Layouts = dict[tuple[str, int], list[int | None]]
 
 MAX_PLANS = 16
-
-# Tells autograd of a write. The public form, in torch.autograd.graph, costs several times as much.
-mark_written = torch._C._increment_version
 
 
 class Launch(NamedTuple):
@@ -60,6 +57,8 @@ class Plans:
         options: Sequence[object] | None = None,
     ) -> None:
         """Check and launch a call, and keep its plan. A plan takes `options` in place of a stream, if there are any."""
+        if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+            raise RuntimeError("torch.jit.trace cannot record a kernel's launch: use torch.export or torch.compile")
         reader = _Reader(self._layouts)
         launch = check(reader.views(tensors))
         plan = reader.plan(launch, options)
@@ -136,6 +135,10 @@ class _Reader:
             self._transcript.require(f"{self._transcript.spell(guards.check)}({variables})")
         if any(tensor.requires_grad for tensor in tensors.values()):
             self._transcript.require(f"not {self._transcript.spell(torch.is_grad_enabled)}()")
+        # The guards see neither a tracer's dispatch mode nor a tangent.
+        self._transcript.require(f"not {self._transcript.spell(count_dispatch_modes)}()")
+        if not torch.is_inference_mode_enabled():
+            self._transcript.require(f"not {self._transcript.spell(is_in_dual_level)}()")
 
     def _count(self, elements: str, row: int, value: int) -> Index:
         """The size of a tensor's one changing axis. Tensors that agree on it, as on the tokens, share its symbol."""

@@ -12,16 +12,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.compiler import is_dynamo_compiling
 
 from rope_kernels.checks.views import require_tensor
 from rope_kernels.runtime.buffers import Spelling, base, value
 from rope_kernels.runtime.description import describe, name_of, resolve, restore
+from rope_kernels.torch_private import FunctionalTensor, is_dispatcher_watched, protect_earlier_readers
 
 NAMESPACE = "rope_kernels"
 # Each is an argument of its own, since Inductor copies every tensor of a list if it must copy one.
 MAX_BUFFERS = 8
 COMPLEX_MARK = "*"
+# Compilers key their caches by the graph, and not by this code. Raise it when the same call should compile differently.
+REVISION = 2
 
 _library = torch.library.Library(NAMESPACE, "FRAGMENT")
 _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
@@ -29,13 +32,17 @@ _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
 
 def target(factory: Callable[..., Callable[[dict[str, Any]], None]], *arguments: object) -> str:
     """Names a function of tensors by name. In whichever process runs the graph, `factory(*arguments)` makes it."""
-    return describe((name_of(factory), arguments))
+    return describe((name_of(factory), arguments, REVISION))
 
 
-def constant(function: Callable[..., str]) -> Callable[..., str]:
-    """`torch.compiler.assume_constant_result`, without importing Dynamo along with this package."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
+def is_compiling() -> bool:
+    """`torch.compiler.is_compiling` for this thread alone. Torch's is true for all threads while one compiles."""
+    return is_dynamo_compiling() or (torch.compiler.is_compiling() and is_dispatcher_watched())
+
+
+def is_traced() -> bool:
+    """Whether a call must go through the dispatcher, for a compiler or any other tracer to see it."""
+    return is_dynamo_compiling() or is_dispatcher_watched()
 
 
 def specialized(options: Sequence[Any]) -> list[Any]:
@@ -119,9 +126,14 @@ def _write(
         _callee(called)(tensors)
 
 
+def _write_nothing(*_: object) -> None:
+    """It runs on fake tensors before Inductor lowers any graph that holds a `write`, however that graph was made."""
+    protect_earlier_readers(getattr(torch.ops, NAMESPACE).write.default)
+
+
 @functools.cache
 def _callee(called: str) -> Any:
-    factory, arguments = restore(called)
+    factory, arguments, *_ = restore(called)
     return resolve(factory)(*arguments)
 
 
@@ -131,4 +143,4 @@ _library.define(
     f"write(Tensor[] originals, Tensor[] others, SymInt[] places, str names, str called, {_BUFFERS}) -> ()", tags=_TAGS
 )
 _library.impl("write", _write, "CompositeExplicitAutograd")
-_library.impl("write", lambda *_: None, "Meta")
+_library.impl("write", _write_nothing, "Meta")

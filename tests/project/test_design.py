@@ -2,17 +2,19 @@
 
 import ast
 import inspect
+import re
 
 import pytest
+import torch
 
 import rope_kernels as rk
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, run_python
 
 PACKAGE = ROOT / "rope_kernels"
 # A part may import only those after it.
 ORDER = [
     "__main__", "demo", "integrations", "__init__", "ops", "configs", "tables", "quantization", "runtime", "checks",
-    "dtypes", "dsl", "tiling", "arguments", "spec",
+    "torch_private", "dtypes", "dsl", "tiling", "arguments", "spec", "source",
 ]  # fmt: skip
 KERNEL_FILES = {"kernel.py", "quantizing.py", "outputs.py", "product.py", "device_math.py", "compiler.py"}
 
@@ -34,6 +36,20 @@ def test_imports_run_one_way(path):
         is_device_code = ORDER[layer] == "dsl" or path.name in KERNEL_FILES
         assert package != "torch" or not (is_device_code or layer > ORDER.index("dsl")), name
         assert is_device_code or (package != "cutlass" and (package, part) != ("rope_kernels", "dsl")), name
+
+
+@pytest.mark.parametrize("path", sorted(PACKAGE.rglob("*.py")), ids=lambda path: str(path.relative_to(PACKAGE)))
+def test_private_parts_of_torch_are_named_in_one_module(path):
+    tree = ast.parse(path.read_text(encoding="utf-8"))
+    names = [*imports(path), *(ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute))]
+    private = [name for name in names if re.match(r"torch(\.\w+)*\._[^_]", name)]
+    assert bool(private) == (path.name == "torch_private.py"), private
+
+
+@pytest.mark.parametrize("name", ["torch._C._increment_version", "torch.autograd.forward_ad._current_level"])
+def test_a_private_part_of_torch_that_has_gone_is_named(name):
+    program = f"import torch\ndel {name}\ntry:\n import rope_kernels\nexcept ImportError as error:\n print(error)"
+    assert f"rope_kernels needs {name}, which torch {torch.__version__} does not have" in run_python("-c", program)
 
 
 def test_public_names():

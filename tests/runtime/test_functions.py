@@ -228,8 +228,10 @@ def test_a_graph_outlives_a_thousand_other_geometries(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:Accessing the data pointer")
 def test_tensors_without_memory_are_named():
-    with torch._subclasses.FakeTensorMode(), pytest.raises(TypeError, match="x must have memory of its own"):
-        rk.silu_and_mul(torch.empty(2, 16))
+    with torch._subclasses.FakeTensorMode():
+        x, out = torch.empty(2, 16), torch.empty(2, 8)
+    with pytest.raises(TypeError, match="x must have memory of its own"):
+        rk.silu_and_mul(x, out=out)
 
 
 def library_samples(device):

@@ -1,13 +1,14 @@
 """A stand-in for the CUDA driver, which sends CPU tensors down the kernels' path and records each launch."""
 
 import ctypes
+import functools
 import struct
 from itertools import islice
 from types import SimpleNamespace
 
 import torch
 
-from rope_kernels.runtime import compiler, devices, dispatch, driver, launcher
+from rope_kernels.runtime import compiler, devices, dispatch, driver, forward, launcher, tracing
 
 SM_COUNT = 132
 
@@ -41,4 +42,6 @@ def record_launches(monkeypatch):
     monkeypatch.setattr(dispatch, "KERNEL_DEVICES", ("cpu",))
     monkeypatch.setattr(dispatch, "_ops", {})
     monkeypatch.setattr(dispatch, "_plans", {})
+    monkeypatch.setattr(forward, "_prepared", {})
+    monkeypatch.setattr(tracing, "_callee", functools.cache(tracing._callee.__wrapped__))
     return launches

@@ -4,9 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from torch.compiler import is_compiling
-
 from rope_kernels.integrations.engines.fallbacks import REFUSALS, fall_back, passed_on, served
+from rope_kernels.runtime.tracing import is_compiling
 
 # Called with the engine's function, and then with that function's arguments.
 Hook = Callable[..., Any]

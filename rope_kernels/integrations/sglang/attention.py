@@ -9,7 +9,6 @@ from sglang.srt.layers.layernorm import RMSNorm
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.layers.rotary_embedding import MRotaryEmbedding, RotaryEmbedding
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 
 from rope_kernels.integrations.engines import start_check
 from rope_kernels.integrations.engines.calls import mrope_options
@@ -24,6 +23,7 @@ from rope_kernels.integrations.engines.token_limits import gpu_bound_tokens, tok
 from rope_kernels.integrations.sglang import projections
 from rope_kernels.integrations.sglang.prologue import Prologue
 from rope_kernels.integrations.sglang.releases import OWN_KERNELS, RELEASES
+from rope_kernels.runtime.tracing import is_compiling
 
 
 class FusedAttention(FusedLayer):

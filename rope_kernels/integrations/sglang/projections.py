@@ -11,7 +11,6 @@ from sglang.srt.layers.linear import ColumnParallelLinear, LinearBase
 from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod, get_bf16_gemm_backend
 from sglang.srt.runtime_context import get_forward, get_lora
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 
 from rope_kernels.integrations.engines import start_check
 from rope_kernels.integrations.engines.fallbacks import REFUSALS, Unsupported, fall_back, passed_on, served
@@ -28,6 +27,7 @@ from rope_kernels.integrations.engines.projections import (
 from rope_kernels.integrations.engines.proxy import CheckedParts
 from rope_kernels.integrations.engines.token_limits import token_limit
 from rope_kernels.integrations.sglang import plugin
+from rope_kernels.runtime.tracing import is_compiling
 
 GATE = "silu_and_mul"
 

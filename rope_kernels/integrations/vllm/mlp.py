@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
 
 from rope_kernels.integrations.engines import start_check
@@ -19,6 +18,7 @@ from rope_kernels.integrations.engines.token_limits import token_limit
 from rope_kernels.integrations.vllm import linears
 from rope_kernels.integrations.vllm.dry_run import dry_run
 from rope_kernels.integrations.vllm.projections import gated_linear
+from rope_kernels.runtime.tracing import is_compiling
 
 FORWARDS = ("forward", "forward_cuda")
 GELUS = {"none": "gelu_and_mul", "tanh": "gelu_tanh_and_mul"}

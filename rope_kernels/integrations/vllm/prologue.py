@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 from torch.nn import functional
 from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
@@ -20,6 +19,7 @@ from rope_kernels.integrations.engines.deferred import Deferred
 from rope_kernels.integrations.engines.fallbacks import REFUSALS, fall_back, passed_on, served
 from rope_kernels.integrations.engines.hooks import HookSet
 from rope_kernels.integrations.engines.prologue import PrologueOps
+from rope_kernels.runtime.tracing import is_compiling
 
 FP8_CACHES = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 PLAIN_CACHES = ("auto", "bfloat16", "float16")

@@ -12,6 +12,7 @@ import torch
 from rope_kernels.integrations.engines.fallbacks import Unsupported, fall_back
 from rope_kernels.integrations.engines.hooks import Hook
 from rope_kernels.integrations.engines.releases import EngineChanged, resolve
+from rope_kernels.torch_private import parse_schema
 
 # Each op with its dispatch key and our kernel.
 _kernels: list[tuple[Any, str, Callable[..., Any]]] = []
@@ -26,7 +27,7 @@ def wrap(target: str, hook: Hook) -> Callable[[], None]:
 
     namespace, name = target.partition("(")[0].split("::")
     op, key = getattr(getattr(torch.ops, namespace), name).default, current_platform.dispatch_key
-    known = torch._C.parse_schema(target)
+    known = parse_schema(target)
     _require_compatible(op._schema, known)
     return partial(_kernels.append, (op, key, partial(_kernel, op, known, torch.library.get_kernel(op, key), hook)))
 

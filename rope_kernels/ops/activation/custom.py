@@ -7,12 +7,12 @@ from typing import Any, overload
 from weakref import WeakValueDictionary
 
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from rope_kernels.ops.activation.binding import QUANTIZE_KEYWORDS, activate
 from rope_kernels.ops.activation.language import Definition
 from rope_kernels.runtime import tracing
 from rope_kernels.runtime.description import describe
+from rope_kernels.torch_private import constant_when_traced
 
 OneCall = Callable[..., Any]
 
@@ -61,7 +61,7 @@ def activation(formula: Callable[..., Any] | None = None, *, alternating: bool =
         **parameters: Any,
     ) -> Any:
         more = {name: parameters.pop(name) for name in shared if name in parameters} if parameters else None
-        values = tracing.specialized([*parameters.values()]) if is_compiling() else parameters.values()
+        values = tracing.specialized([*parameters.values()]) if tracing.is_compiling() else parameters.values()
         options = _described(key, " ".join(parameters), *values), round_activation, pdl
         return activate(x, up, out, gated, options, more)
 
@@ -71,7 +71,7 @@ def activation(formula: Callable[..., Any] | None = None, *, alternating: bool =
     return one_call
 
 
-@tracing.constant
+@constant_when_traced
 def _described(key: str, names: str, *values: Any) -> str:
     """The formula itself, so that a compiled graph needs none of the user's code."""
     return _remembered(key, names, *values)

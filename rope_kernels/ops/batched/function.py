@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from rope_kernels.checks.options import integer
 from rope_kernels.checks.views import require_floats, require_shape, require_tensor
@@ -63,7 +62,8 @@ def apply_rotary_pos_emb(
     if not (torch.is_grad_enabled() and (q.requires_grad or k.requires_grad)):
         return _rotated(_batched.call, q, k, cos, sin, unsqueeze_dim, interleaved, False, pdl)
     # Dynamo does not let a backward pass read strides, so it records an op, and AOTAutograd traces what is inside.
-    rotate = torch.ops.rope_kernels.apply_rotary_pos_emb if is_compiling() else partial(_tracked, _batched.call)
+    is_compiling = tracing.is_compiling()
+    rotate = torch.ops.rope_kernels.apply_rotary_pos_emb if is_compiling else partial(_tracked, _batched.call)
     q_out, k_out = rotate(q, k, require_tensor("cos", cos), require_tensor("sin", sin), unsqueeze_dim, interleaved, pdl)
     return q_out, k_out
 

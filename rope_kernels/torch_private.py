@@ -1,0 +1,99 @@
+"""Every private API of torch that the package uses. Each is looked up here, so one that has gone gets a clear error."""
+
+import functools
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def _find(path: str) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (AttributeError, ImportError) as error:
+        raise ImportError(
+            f"rope_kernels needs {path.replace(':', '.')}, which torch {torch.__version__} does not have: "
+            "upgrade rope_kernels, or install a version of torch that its manual lists"
+        ) from error
+
+
+FunctionalTensor = _find("torch._subclasses.functional_tensor:FunctionalTensor")
+TensorGuards = _find("torch._C._dynamo.guards:TensorGuards")
+is_alias_of = _find("torch._C:_is_alias_of")
+parse_schema = _find("torch._C:parse_schema")
+view_base: Callable[[torch.Tensor], torch.Tensor | None] = _find("torch:Tensor._base").__get__
+
+# The public forms of these three cost several times as much. CPU builds of torch lack the last two.
+mark_written = _find("torch._C:_increment_version")
+current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+current_stream = getattr(
+    torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+
+count_dispatch_modes = _find("torch._C:_len_torch_dispatch_stack")
+_is_key_included = _find("torch._C:_dispatch_tls_is_dispatch_key_included")
+_PRE_DISPATCH = _find("torch._C:DispatchKey.PreDispatch")
+_find("torch.autograd.forward_ad:_current_level")
+
+
+def is_dispatcher_watched() -> bool:
+    """Whether a dispatch mode, such as a tracer, sees this thread's torch ops. It would not see a direct launch."""
+    return bool(count_dispatch_modes() or _is_key_included(_PRE_DISPATCH))
+
+
+def is_in_dual_level() -> bool:
+    """Whether any tensor can have a forward-mode tangent."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def constant_when_traced(function: Callable[..., str]) -> Callable[..., str]:
+    """`torch.compiler.assume_constant_result`, without importing Dynamo along with this package."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+# The rest is for the compiler, which is slow to import.
+
+
+def inductor(path: str) -> Any:
+    return _find(f"torch._inductor.{path}")
+
+
+def from_input_symbols(number: Any) -> Any:
+    """The same integer. If it is symbolic, a graph computes it from its inputs' sizes and strides alone.
+
+    Otherwise the graph reads it from an intermediate tensor, and Inductor may have given that another layout by then.
+    """
+    if not isinstance(number, torch.SymInt):
+        return number
+    interpret = _find("torch.utils._sympy.interp:sympy_interp")
+    arithmetic = _find("torch.utils._sympy.reference:PythonReferenceAnalysis")
+    expression, shapes = number.node.expr, number.node.shape_env
+    symbols = {symbol: shapes.create_symintnode(symbol, hint=None) for symbol in expression.free_symbols}
+    return interpret(arithmetic, symbols, expression)
+
+
+@functools.cache
+def protect_earlier_readers(op: Any) -> None:
+    """Make Inductor give the old values of a buffer that `op` writes to all that read it earlier in the program."""
+    inductor("lowering:make_fallback")(op, warn=False)
+    lowerings, state, box = inductor("lowering:lowerings"), inductor("virtualized:V"), inductor("ir:StorageBox")
+    compute_readers, lower = inductor("graph:GraphLowering.mark_buffer_mutated"), lowerings[op]
+
+    def written(args: Any, kwargs: Any) -> list[Any]:
+        given = dict(zip((each.name for each in op._schema.arguments), args, strict=False), **kwargs)
+        return [given[each.name] for each in op._schema.arguments if each.is_write and given.get(each.name) is not None]
+
+    def lower_after_readers(*args: Any, **kwargs: Any) -> Any:
+        graph, node = state.graph, state.graph.current_node
+        for buffer, source in zip(written(args, kwargs), written(node.args, node.kwargs), strict=True):
+            # A pointwise reader is only a formula so far, which Inductor would compute just after the write.
+            buffer.realize()
+            compute_readers(graph, buffer.get_name())
+            # If it made a copy for the traced strides, it will put that in the original's box, under all its views.
+            if (original := graph.env[source]) is not buffer and isinstance(original.data, box):
+                original.data = box(original.data.data)
+        return lower(*args, **kwargs)
+
+    lowerings[op] = lower_after_readers
