@@ -5,6 +5,7 @@ from typing import Any
 
 from rope_kernels.configs import latent
 from rope_kernels.configs.families import UNLISTED
+from rope_kernels.configs.family import Norm
 from rope_kernels.configs.frequencies import type_names
 from rope_kernels.configs.layer_lists import is_list
 from rope_kernels.configs.layers import Layer
@@ -19,6 +20,12 @@ def assumptions(model: Model, layer: Layer, options: Mapping[str, Any], *, by_na
         yield _unknown_type(layer, options)
     if "latent_dim" in options:
         yield from latent.assumptions(layer, options)
+    if "qk_norm" in options and layer.family.norm is Norm.K_ONLY:
+        yield Doubt(
+            f"model_type {layer.model_type!r} normalizes K but not Q, and the op normalizes both or neither. "
+            "Assumed: no norm, with K normalized before the op, as in vLLM.",
+            ("qk_norm",),
+        )
     if by_name and layer.still and layer.turns:
         yield Doubt(
             f"By {layer.still.cause}, only some layers of layer_type {layer.name!r} have RoPE, and the op is theirs.",

@@ -16,6 +16,7 @@ _QWEN3_5 = replace(_QWEN3_NEXT, mrope_section=(11, 11, 10), mrope_interleaved=Tr
 _QWEN3_VL = replace(_NORMED, mrope_section=(24, 20, 20), mrope_interleaved=True)
 _GEMMA3 = Family(states_heads=True, layer_scheme="gemma3", norm=Norm.ONE_PLUS_WEIGHT)
 _GEMMA4 = replace(_QWEN3, wide_global_heads=True, own_rope_dict=True, v_norm=True)
+_DEEPSEEK_V4 = replace(_QWEN3, interleaved=True, layer_scheme="deepseek_v4")
 _NORMED_LOCAL = replace(_NORMED, still_global_layers=True)
 _MUSE = Family(still_global_layers=True, one_theta=True, norm=Norm.WEIGHTLESS)
 
@@ -109,7 +110,8 @@ _GROUPS = {
     "mistral_large4": replace(_MLA, learned_frequencies=True),
     "minicpm3": Family(latent=True),
     # V4 weights only its KV head, so Q takes a weight of ones.
-    "deepseek_v4 deepseek_v41": replace(_QWEN3, interleaved=True, layer_scheme="deepseek_v4"),
+    "deepseek_v4": _DEEPSEEK_V4,
+    "deepseek_v41": replace(_DEEPSEEK_V4, norm=Norm.K_ONLY),
     # MRoPE.
     "paddleocr_vl qwen2_vl": _QWEN2_VL,
     "qwen2_5_omni qwen2_5_omni_talker qwen2_5_vl": replace(_QWEN2_VL, timed_video=True),

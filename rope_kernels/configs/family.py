@@ -11,6 +11,7 @@ class Norm(Enum):
     WEIGHT = auto()  # RMS norm of each head, times the weight.
     ONE_PLUS_WEIGHT = auto()
     WEIGHTLESS = auto()
+    K_ONLY = auto()  # The fused op normalizes both or neither, so this one is the caller's.
     OTHER = auto()  # Across heads, a layer norm, or weighted after the rotation: not the fused op's.
 
 

@@ -62,8 +62,8 @@ def whole_head_dim(layer: Layer) -> int:
 
 
 def v_head_dim(layer: Layer) -> int | None:
-    """Return the width of a V head, if it is not K's. MLA's V is not the op's, which sees only a slice of K."""
-    width = None if is_latent(layer) else layer.config.get(count, "v_head_dim")
+    """Return the width of a V head, if it is not K's. MLA's V is not the op's, and DeepSeek V4's is its K."""
+    width = None if turns_last_channels(layer) else layer.config.get(count, "v_head_dim")
     return None if width == _stated_head_dim(layer) else width
 
 

@@ -52,7 +52,7 @@ def _has_qk_norm(layer: Layer) -> bool:
                 )
     if family.norm_switch and not config.require(flag, family.norm_switch, override="qk_norm"):
         return False
-    if family.norm is Norm.NONE or (family.norm_needs_rope and not layer.turns):
+    if family.norm in (Norm.NONE, Norm.K_ONLY) or (family.norm_needs_rope and not layer.turns):
         return False
     if family.norm is Norm.OTHER or config.values.get("qk_norm_type") in _ACROSS_HEADS:
         raise ValueError(

@@ -119,6 +119,7 @@ def _implied_values(layer: Layer, options: Mapping[str, Any]) -> dict[str, tuple
         "mrope_interleaved": (False,),
         "use_mrope": (has_mrope,),
         "use_qk_norm qk_norm qk_layernorm qk_layer_norms qk_normalization": (has_norm,),
+        "q_head_norm": (has_norm,) if "qk_norm" in options else (False, True),  # The latent op never normalizes Q.
         "qk_norm_type": ("qwen3", "per_head") if has_norm else (),
         "use_gemma_norm": (options.get("weight_offset") == 1,),
         "factor attn_factor extrapolation_factor rope_ratio rope_scaling_factor rotary_scaling_factor": (1,),
