@@ -21,6 +21,9 @@ from rope_kernels.tables.scalings import (
 )
 
 _TRAINED_CONTEXT = "max_trained_positions"
+# The engines' names for YaRN as DeepSeek has it. They differ only in a factor on the softmax scale.
+_DEEPSEEK_YARN = ("deepseek_yarn", "deepseek_llama_scaling")
+_SYNONYMS = {"su": "longrope", **dict.fromkeys(_DEEPSEEK_YARN, "yarn")}
 _YARN_SHAPE_KEYS = ("beta_fast", "beta_slow", "mscale", "mscale_all_dim")
 # What each scaling reads in the dict. Any other key there is reported.
 _KEYS = {
@@ -40,6 +43,8 @@ def type_names(layer: Layer) -> dict[str, str]:
 
 def scaling_keys(layer: Layer) -> set[str]:
     """Return the keys of the dict that its scaling accounts for."""
+    if _is_deepseek_yarn(layer):
+        return {"factor", *_YARN_SHAPE_KEYS}
     names = [_usual_name(layer, name) for key in SCALING_TYPE if isinstance(name := layer.rope.values.get(key), str)]
     keys = {key for name in names for key in _KEYS.get(name, ())}
     if layer.rope.values.get("apply_yarn_scaling") is False:
@@ -91,11 +96,15 @@ def _theta(layer: Layer) -> float:
 
 
 def _usual_name(layer: Layer, name: str) -> str:
-    return "longrope" if name == "su" or (name == "yarn" and layer.family.yarn_means_longrope) else name
+    return "longrope" if name == "yarn" and layer.family.yarn_means_longrope else _SYNONYMS.get(name, name)
+
+
+def _is_deepseek_yarn(layer: Layer) -> bool:
+    return any(layer.rope.values.get(key) in _DEEPSEEK_YARN for key in SCALING_TYPE)
 
 
 def _scaling_type(layer: Layer) -> str:
-    names = {path: one_of(path, name, (*_READERS, "su", "mrope")) for path, name in type_names(layer).items()}
+    names = {path: one_of(path, name, (*_READERS, *_SYNONYMS, "mrope")) for path, name in type_names(layer).items()}
     # "mrope" is about positions, and leaves the scaling to any other key.
     name = agreed({path: _usual_name(layer, name) for path, name in names.items() if name != "mrope"})
     if name is None and any(map(layer.rope.has, ("factor", "alpha", "short_factor", "long_factor"))):
@@ -141,19 +150,25 @@ def _yarn(layer: Layer, max_positions: int) -> Scaling:
     is_null = "factor" in rope.values and not rope.has("factor")
     factor = _context(layer) / original if is_null else _number(layer, "factor")
 
-    amplitude = rope.get(positive, "attention_factor")
-    mscale, mscale_all_dim = rope.get(finite, "mscale"), rope.get(finite, "mscale_all_dim")
-    if amplitude is None and rope.get(flag, "apply_yarn_scaling") is False:
-        amplitude = rope.get(positive, "attn_factor") or 1.0
-    elif amplitude is None and layer.is_deepseek_v4:
-        amplitude = 1.0
-    elif amplitude is None and mscale and mscale_all_dim:
-        amplitude = yarn_amplitude(factor, mscale) / yarn_amplitude(factor, mscale_all_dim)
-
     optional: dict[str, Any] = {key: beta for key in ("beta_fast", "beta_slow") if (beta := rope.get(finite, key))}
-    if rope.has("truncate"):
+    if rope.has("truncate") and not _is_deepseek_yarn(layer):
         optional["truncate"] = rope.get(flag, "truncate")
-    return YaRN(factor=factor, original_max_positions=original, amplitude=amplitude, **optional)
+    return YaRN(factor=factor, original_max_positions=original, amplitude=_yarn_amplitude(layer, factor), **optional)
+
+
+def _yarn_amplitude(layer: Layer, factor: float) -> float | None:
+    """Return the factor on cos and sin, or `None` for YaRN's own."""
+    rope, is_deepseek = layer.rope, _is_deepseek_yarn(layer)
+    mscale, mscale_all_dim = rope.get(finite, "mscale"), rope.get(finite, "mscale_all_dim")
+    if not is_deepseek and (stated := rope.get(positive, "attention_factor")):
+        return stated
+    if not is_deepseek and rope.get(flag, "apply_yarn_scaling") is False:
+        return rope.get(positive, "attn_factor") or 1.0
+    if layer.is_deepseek_v4:
+        return 1.0
+    if is_deepseek or (mscale and mscale_all_dim):  # transformers ignores either one alone.
+        return yarn_amplitude(factor, 1 if mscale is None else mscale) / yarn_amplitude(factor, mscale_all_dim or 0)
+    return None
 
 
 def _longrope(layer: Layer, max_positions: int) -> Scaling:

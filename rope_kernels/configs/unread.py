@@ -106,7 +106,7 @@ def _implied_values(layer: Layer, options: Mapping[str, Any]) -> dict[str, tuple
     adjacent, has_mrope = options.get("interleaved", True), bool(options.get("mrope_section"))
     has_norm = options.get("qk_norm", options.get("norm") == "row")  # Of each head.
     groups: dict[str, tuple[object, ...]] = {
-        "rotary use_rope use_rotary_embedding use_rotary_embeddings use_rotary_pos_emb": (True,),
+        "rotary use_rope use_rotary_embedding use_rotary_embeddings use_rotary_pos_emb truncate": (True,),
         "position_embedding_type position_embeddings_type": (
             "rope",
             "rotary",
@@ -124,6 +124,7 @@ def _implied_values(layer: Layer, options: Mapping[str, Any]) -> dict[str, tuple
         "use_gemma_norm": (options.get("weight_offset") == 1,),
         "factor attn_factor extrapolation_factor rope_ratio rope_scaling_factor rotary_scaling_factor": (1,),
         "mla_scale_kv_lora apply_mla_qkv_lora_rescale": (False,),
+        "attention_factor": (getattr(getattr(options.get("frequencies"), "scaling", None), "amplitude", None),),
         "rope_type": ("default",),
         "rope_theta": (getattr(options.get("frequencies"), "theta", None),),
         spellings.ORIGINAL_CONTEXT: (layer.config.values.get("max_position_embeddings"),),
