@@ -35,6 +35,14 @@ def assumptions(model: Model, layer: Layer, options: Mapping[str, Any], *, by_na
         yield Doubt(
             f"model_type {layer.model_type!r} turns image tokens by two axes. Assumed: text alone.", ("mrope_section",)
         )
+    for level in (*model.wrappers, model.config):
+        sparse = level.child_if_any("sparse_attention_config")
+        if sparse.values.get("sparse_main_rope_mode") == "page2d":  # Unlimited-OCR 2.
+            yield Doubt(
+                f"By {sparse.path('sparse_main_rope_mode')}, the last pairs turn by a page number. "
+                "Assumed: one position a token.",
+                ("mrope_section",),
+            )
     if layer.turns:
         yield from _absent_dict(layer)
         yield from _scaling_of_a_wrapper(model, layer)

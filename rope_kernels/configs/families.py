@@ -101,9 +101,11 @@ _GROUPS = {
     "cohere": replace(_ADJACENT, norm=Norm.OTHER, norm_switch="use_qk_norm"),
     "pe_audio_encoder": replace(_ADJACENT, own_rope_dict=True, norm=Norm.WEIGHT),
     # MLA.
-    "axk1 deepseek_v3 glm4_moe_lite kimi_k2 kimi_k25 sarvam_mla youtu": replace(_MLA, reads_rope_interleave=True),
+    "deepseek_v2": replace(_MLA, optional_mla=True),
+    "deepseek_v3 kimi_k2": replace(_MLA, optional_mla=True, reads_rope_interleave=True),
+    "axk1 glm4_moe_lite kimi_k25 sarvam_mla youtu": replace(_MLA, reads_rope_interleave=True),
     "mistral4": replace(_MLA, reads_rope_interleave=True, own_rope_dict=True),
-    "axk2 bailing_hybrid deepseek_v2 deepseek_v32 glm_moe_dsa hy_v4": _MLA,
+    "axk2 bailing_hybrid deepseek_v32 glm_moe_dsa hy_v4": _MLA,
     "longcat_flash": replace(_MLA, latent_scale_switch="mla_scale_kv_lora"),
     "dots3_note": replace(_MLA, own_rope_dict=True, norm=Norm.OTHER),
     "hy_v4_vl": replace(_MLA, mrope_section=(12, 10, 10), mrope_interleaved=True),

@@ -28,6 +28,7 @@ class Family:
 
     # Heads.
     latent: bool = False  # MLA: only a slice of each Q head turns, and all heads share one slice of K.
+    optional_mla: bool = False  # A config may turn MLA off, and then has Llama's attention.
     states_heads: bool = False  # Absent head_dim and num_key_value_heads do not follow from the other keys.
     wide_global_heads: bool = False
     global_kv_switch: str | None = "attention_k_eq_v"  # Without it, num_global_key_value_heads has no effect.

@@ -1,6 +1,6 @@
 """Finds the text model in a config, and its family."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rope_kernels.checks.options import flag
 from rope_kernels.configs import spellings
@@ -10,6 +10,7 @@ from rope_kernels.configs.section import Section, text
 from rope_kernels.configs.source import ConfigSource, load
 
 _TEXT_MODEL_KEYS = ("text_config", "thinker_config", "llm_config", "language_config")
+_MLA_WIDTHS = ("qk_nope_head_dim", "qk_rope_head_dim")
 HEAD_KEYS = (
     "num_attention_heads",
     "num_key_value_heads",
@@ -38,7 +39,27 @@ def read_model(source: ConfigSource) -> Model:
     # A listed wrapper fixes its text model, whatever that calls itself. Any other, such as LLaVA, leaves it open.
     listed = [(name, family) for name in model_types if (family := find_family(name))]
     model_type, family = listed[0] if listed else (next(filter(None, reversed(model_types)), None), UNLISTED)
-    return Model(_with_attention_keys(spellings.with_usual_names(levels[-1])), tuple(levels[:-1]), model_type, family)
+    config = _with_attention_keys(spellings.with_usual_names(levels[-1]))
+    model = Model(config, tuple(levels[:-1]), model_type, family)
+    has_no_mla = config.get(flag, "use_mla") is False or all(config.values.get(key) == 0 for key in _MLA_WIDTHS)
+    return _without_mla(model) if has_no_mla else model
+
+
+def _without_mla(model: Model) -> Model:
+    """Return a model whose config turns MLA off, as DeepSeek-OCR's does, less the keys that only MLA reads."""
+    config, family = model.config, model.family
+    if family.latent and not family.optional_mla:
+        raise ValueError(
+            f"model_type {model.model_type!r} always has latent attention (MLA), but {config.path('use_mla')} is "
+            f"false or {' and '.join(_MLA_WIDTHS)} are 0"
+        )
+    unused = [*_MLA_WIDTHS, "kv_lora_rank"]
+    # transformers' MLA classes copy qk_rope_head_dim to head_dim.
+    if family.latent or config.values.get("head_dim") == config.values.get("qk_rope_head_dim"):
+        unused += ["head_dim"]
+    if family.latent or config.has("qk_rope_head_dim"):
+        unused += ["v_head_dim", "rope_interleave"]
+    return replace(model, config=config.without(*unused), family=Family() if family.latent else family)
 
 
 def _with_attention_keys(config: Section) -> Section:
