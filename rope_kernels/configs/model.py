@@ -4,12 +4,13 @@ from dataclasses import dataclass, replace
 
 from rope_kernels.checks.options import flag
 from rope_kernels.configs import spellings
+from rope_kernels.configs.drafts import apply_draft, unwrap_eagle
 from rope_kernels.configs.families import UNLISTED, find_family
 from rope_kernels.configs.family import Family
 from rope_kernels.configs.section import Section, text
 from rope_kernels.configs.source import ConfigSource, load
 
-_TEXT_MODEL_KEYS = ("text_config", "thinker_config", "llm_config", "language_config")
+_TEXT_MODEL_KEYS = ("text_config", "thinker_config", "llm_config", "language_config", "transformer_layer_config")
 _MLA_WIDTHS = ("qk_nope_head_dim", "qk_rope_head_dim")
 HEAD_KEYS = (
     "num_attention_heads",
@@ -31,7 +32,7 @@ class Model:
 
 
 def read_model(source: ConfigSource) -> Model:
-    levels = [Section(load(source))]
+    levels = [unwrap_eagle(Section(load(source)))]
     while key := next(filter(levels[-1].has, _TEXT_MODEL_KEYS), None):
         levels.append(levels[-1].child(key))
     model_types = [level.get(text, "model_type") for level in levels]
@@ -39,6 +40,7 @@ def read_model(source: ConfigSource) -> Model:
     # A listed wrapper fixes its text model, whatever that calls itself. Any other, such as LLaVA, leaves it open.
     listed = [(name, family) for name in model_types if (family := find_family(name))]
     model_type, family = listed[0] if listed else (next(filter(None, reversed(model_types)), None), UNLISTED)
+    model_type, family = apply_draft(levels[0], model_type, family)
     config = _with_attention_keys(spellings.with_usual_names(levels[-1]))
     model = Model(config, tuple(levels[:-1]), model_type, family)
     has_no_mla = config.get(flag, "use_mla") is False or all(config.values.get(key) == 0 for key in _MLA_WIDTHS)
