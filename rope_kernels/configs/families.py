@@ -1,4 +1,8 @@
-"""Every known `model_type`, by family. To add one, put its name in a row and run the sweep in tests/configs."""
+"""Every known `model_type`, by family.
+
+To add one, put its name in a row and run tests/configs. One that transformers lacks also needs a config in
+tests/configs/engine_types.py, and a test against an engine's code.
+"""
 
 from dataclasses import replace
 
@@ -105,7 +109,9 @@ _GROUPS = {
     "deepseek_v3 kimi_k2": replace(_MLA, optional_mla=True, reads_rope_interleave=True),
     "axk1 glm4_moe_lite kimi_k25 sarvam_mla youtu": replace(_MLA, reads_rope_interleave=True),
     "mistral4": replace(_MLA, reads_rope_interleave=True, own_rope_dict=True),
-    "axk2 bailing_hybrid deepseek_v32 glm_moe_dsa hy_v4": _MLA,
+    "axk2 deepseek_v32 glm_moe_dsa hy_v4": _MLA,
+    "bailing_hybrid": replace(_MLA, other_mrope_if_stated=True),
+    "bailing_moe_v3_vl": replace(_MLA, other_mrope=True),
     "longcat_flash": replace(_MLA, latent_scale_switch="mla_scale_kv_lora"),
     "dots3_note": replace(_MLA, own_rope_dict=True, norm=Norm.OTHER),
     "hy_v4_vl": replace(_MLA, mrope_section=(12, 10, 10), mrope_interleaved=True),
@@ -121,6 +127,7 @@ _GROUPS = {
     "glm4v_moe": Family(rotary_fraction=0.5, mrope_section=(8, 12, 12)),
     "glm_image": Family(mrope_section=(8, 12, 12)),
     "qwen3_vl": replace(_QWEN3_VL, states_heads=True),
+    "isaac": replace(_QWEN3, mrope_shares=(0.5, 0.25, 0.25)),
     "qwen3_vl_moe": _QWEN3_VL,
     "qwen3_omni_moe qwen3_omni_moe_talker": replace(_QWEN3_VL, timed_video=True),
     "cohere_compass": replace(_QWEN3_VL, norm=Norm.NONE),

@@ -41,7 +41,9 @@ class Family:
     rotary_fraction: float | None = None  # For a config that states no width.
     mrope_section: tuple[int, int, int] | None = None  # For a config that states none.
     mrope_interleaved: bool = False
+    mrope_shares: tuple[float, float, float] | None = None  # Of the pairs, where the section follows from head_dim.
     other_mrope: bool = False  # Neither chunked nor interleaved.
+    other_mrope_if_stated: bool = False  # Likewise, but only in a config with an mrope_section.
     two_axes: bool = False  # Image tokens turn by row and column, and text as usual.
     timed_video: bool = False  # The time axis counts seconds, so it can outrun the tokens.
 

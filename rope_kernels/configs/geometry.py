@@ -110,12 +110,16 @@ def interleaved(layer: Layer) -> bool:
 
 
 def mrope_section(layer: Layer) -> tuple[int, ...] | None:
-    if layer.family.other_mrope:
+    family = layer.family
+    if family.other_mrope or (family.other_mrope_if_stated and layer.rope.has("mrope_section")):
         raise ValueError(
             f"model_type {layer.model_type!r} has an MRoPE that is neither chunked nor interleaved. "
             "For text alone, pass mrope_section=None."
         )
-    section = layer.rope.get(list_of(partial(count, minimum=0)), "mrope_section") or layer.family.mrope_section
+    section = layer.rope.get(list_of(partial(count, minimum=0)), "mrope_section") or family.mrope_section
+    if family.mrope_shares:
+        fixed = tuple(int(share * head_dim(layer) / 2) for share in family.mrope_shares)
+        return agreed({layer.rope.path("mrope_section"): section, _by_type(layer): fixed})
     if section is None and "mrope" in type_names(layer).values():
         raise missing(layer.rope.path("mrope_section"), "mrope_section")
     return section
