@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from rope_kernels.configs.families import FAMILIES, UNLISTED
+from rope_kernels.configs.families import FAMILIES, UNKNOWN
 from rope_kernels.configs.family import Family
 from rope_kernels.configs.section import Section, text
 
@@ -30,5 +30,5 @@ def apply_draft(config: Section, model_type: str | None, family: Family) -> tupl
     for name in architectures if not algorithm and isinstance(architectures, list | tuple) else [algorithm]:
         if isinstance(name, str) and name in _ATTENTION:
             # The defaults of absent keys still come from the model type.
-            return model_type, replace(_ATTENTION[name], states_heads=family.states_heads)
-    return (algorithm, UNLISTED) if algorithm else (model_type, family)
+            return model_type, replace(_ATTENTION[name], explicit_heads=family.explicit_heads)
+    return (algorithm, UNKNOWN) if algorithm else (model_type, family)

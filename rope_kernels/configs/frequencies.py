@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from rope_kernels.checks.options import finite, flag, one_of, positive
+from rope_kernels.configs.aliases import CONTEXT, FRACTION, ORIGINAL_CONTEXT, SCALING_TYPE, THETA
 from rope_kernels.configs.layer_lists import is_list
 from rope_kernels.configs.layers import Layer
-from rope_kernels.configs.section import agreed, count, list_of, missing, text
-from rope_kernels.configs.spellings import CONTEXT, FRACTION, ORIGINAL_CONTEXT, SCALING_TYPE, THETA
+from rope_kernels.configs.section import common_value, count, list_of, missing_key_error, text
 from rope_kernels.tables.frequencies import Frequencies
 from rope_kernels.tables.scalings import (
     DynamicNTK,
@@ -36,16 +36,16 @@ _KEYS = {
 }
 
 
-def type_names(layer: Layer) -> dict[str, str]:
-    """Return the scaling's name as each key spells it, by the key's path."""
+def scaling_names(layer: Layer) -> dict[str, str]:
+    """Return `{key path: scaling name}` for each type key in the RoPE dict."""
     return {layer.rope.path(key): name for key in SCALING_TYPE if (name := layer.rope.get(text, key)) is not None}
 
 
 def scaling_keys(layer: Layer) -> set[str]:
-    """Return the keys of the dict that its scaling accounts for."""
+    """Return the keys of the RoPE dict that its scaling reads."""
     if _is_deepseek_yarn(layer):
         return {"factor", *_YARN_SHAPE_KEYS}
-    names = [_usual_name(layer, name) for key in SCALING_TYPE if isinstance(name := layer.rope.values.get(key), str)]
+    names = [_standard_name(layer, name) for key in SCALING_TYPE if isinstance(name := layer.rope.values.get(key), str)]
     keys = {key for name in names for key in _KEYS.get(name, ())}
     if layer.rope.values.get("apply_yarn_scaling") is False:
         keys.add("attn_factor")
@@ -58,7 +58,7 @@ def rotary_fraction(layer: Layer) -> tuple[str, float] | None:
     """Return the key that gives the rotating share of a head, and its value."""
     if not any(map(layer.rope.has, FRACTION)):
         key = "partial_rotary_factors"
-        if listed := layer.listed(_fraction, key, "rotary_dim"):
+        if listed := layer.per_layer(_fraction, key, "rotary_dim"):
             return layer.config.path(key), listed
     for section in (layer.rope, layer.config):
         if fraction := section.get(_fraction, *FRACTION):
@@ -87,15 +87,15 @@ def _theta(layer: Layer) -> float:
     config = layer.config
     keys = THETA if layer.theta_key == "rope_theta" else (layer.theta_key,)
     return (
-        (None if layer.family.one_theta else layer.listed(finite, "layer_rope_theta", "frequencies"))
+        (None if layer.family.layer_theta_is_flag else layer.per_layer(finite, "layer_rope_theta", "frequencies"))
         or layer.rope.get(positive, "rope_theta")
         or layer.family.theta
-        or (layer.listed(positive, "rope_theta", "frequencies") if is_list(config, "rope_theta") else None)
+        or (layer.per_layer(positive, "rope_theta", "frequencies") if is_list(config, "rope_theta") else None)
         or config.require(positive, *keys, override="frequencies")
     )
 
 
-def _usual_name(layer: Layer, name: str) -> str:
+def _standard_name(layer: Layer, name: str) -> str:
     return "longrope" if name == "yarn" and layer.family.yarn_means_longrope else _SYNONYMS.get(name, name)
 
 
@@ -104,11 +104,11 @@ def _is_deepseek_yarn(layer: Layer) -> bool:
 
 
 def _scaling_type(layer: Layer) -> str:
-    names = {path: one_of(path, name, (*_READERS, *_SYNONYMS, "mrope")) for path, name in type_names(layer).items()}
+    names = {path: one_of(path, name, (*_READERS, *_SYNONYMS, "mrope")) for path, name in scaling_names(layer).items()}
     # "mrope" is about positions, and leaves the scaling to any other key.
-    name = agreed({path: _usual_name(layer, name) for path, name in names.items() if name != "mrope"})
+    name = common_value({path: _standard_name(layer, name) for path, name in names.items() if name != "mrope"})
     if name is None and any(map(layer.rope.has, ("factor", "alpha", "short_factor", "long_factor"))):
-        raise missing(layer.rope.path("rope_type"), "frequencies")
+        raise missing_key_error(layer.rope.path("rope_type"), "frequencies")
     return name or "default"
 
 
@@ -122,9 +122,11 @@ def _context(layer: Layer) -> int:
 
 def _original_context(layer: Layer) -> int:
     sections = (layer.rope, layer.config)  # Phi-3 keeps it at the top level.
-    length = agreed({section.path(ORIGINAL_CONTEXT): section.get(count, ORIGINAL_CONTEXT) for section in sections})
+    length = common_value(
+        {section.path(ORIGINAL_CONTEXT): section.get(count, ORIGINAL_CONTEXT) for section in sections}
+    )
     if length is None:
-        raise missing(layer.rope.path(ORIGINAL_CONTEXT), "frequencies")
+        raise missing_key_error(layer.rope.path(ORIGINAL_CONTEXT), "frequencies")
     return length
 
 

@@ -1,12 +1,12 @@
 """Finds the head counts and widths of one layer type, where they differ from the top-level ones."""
 
 from rope_kernels.checks.options import flag
+from rope_kernels.configs.aliases import with_standard_keys
+from rope_kernels.configs.defaults import default_value
 from rope_kernels.configs.layer_lists import listed_layer_types
 from rope_kernels.configs.model import Model
-from rope_kernels.configs.omitted import omitted_value
 from rope_kernels.configs.schemes import FULL, SLIDING
-from rope_kernels.configs.section import Section, agreed, count
-from rope_kernels.configs.spellings import with_usual_names
+from rope_kernels.configs.section import Section, common_value, count
 
 
 def heads_may_differ(model: Model) -> bool:
@@ -16,7 +16,7 @@ def heads_may_differ(model: Model) -> bool:
     )
 
 
-def with_own_heads(model: Model, layer_type: str | None) -> Section:
+def config_of_layer_type(model: Model, layer_type: str | None) -> Section:
     """Return the config with this layer type's head counts and widths at its top level."""
     config, family = model.config, model.family
     per_layer = _per_layer_heads(model, layer_type)
@@ -28,7 +28,7 @@ def with_own_heads(model: Model, layer_type: str | None) -> Section:
     if family.global_kv_switch is None or config.get(flag, family.global_kv_switch):
         wide = wide.updated(config.renamed(num_key_value_heads="num_global_key_value_heads"))
     for key in wide.values:
-        agreed({section.path(key): section.get(count, key) for section in (wide, per_layer)})
+        common_value({section.path(key): section.get(count, key) for section in (wide, per_layer)})
     if family.wide_global_heads and "per_layer_config" not in config.values:
         # The top-level head_dim is only the local layers', so it must not stand in for a missing global one.
         config = Section(
@@ -41,13 +41,13 @@ def _sliding_heads(model: Model) -> Section:
     config, keys, factor = model.config, model.layer_keys, model.family.sliding_kv_factor
     defaults = {}
     if "per_layer_config" not in config.values:
-        defaults = {key: value for key in keys if (value := omitted_value(model.model_type, f"swa_{key}"))}
+        defaults = {key: value for key in keys if (value := default_value(model.model_type, f"swa_{key}"))}
     if factor != 1:
         key = "num_key_value_heads"
-        defaults[key] = factor * (config.get(count, key) or omitted_value(model.model_type, key) or 1)
+        defaults[key] = factor * (config.get(count, key) or default_value(model.model_type, key) or 1)
     own = Section(defaults, config.prefix)
     return (
-        own.updated(_only(with_usual_names(config.child_if_any("attention_other_setting")), keys))
+        own.updated(_only(with_standard_keys(config.child_if_mapping("attention_other_setting")), keys))
         .updated(config.renamed(num_attention_heads="num_sliding_attention_heads"))
         .updated(config.renamed(**{key: f"swa_{key}" for key in keys}))
     )
@@ -73,5 +73,5 @@ def _per_layer_heads(model: Model, layer_type: str | None) -> Section:
         layers = [per_layer.child(layer_type)]
     views = [_only(config, keys).updated(layer) for layer in layers]
     for key in keys:
-        agreed({view.path(key): view.values.get(key) for view in views})
+        common_value({view.path(key): view.values.get(key) for view in views})
     return _only(layers[0], keys) if layers else Section({})

@@ -6,7 +6,7 @@ from typing import TypeVar
 from rope_kernels.configs.section import Check, Section, list_of, text
 
 # In each of these, whatever its name says, a zero marks a layer without RoPE.
-SWITCH_LISTS = ("no_rope_layers", "use_rope_layers", "layer_rope_theta")
+ROPE_FLAG_LISTS = ("no_rope_layers", "use_rope_layers", "layer_rope_theta")
 VALUE_LISTS = (
     "layer_rope_theta",
     "rope_theta",
@@ -16,14 +16,14 @@ VALUE_LISTS = (
 )
 
 T = TypeVar("T")
-Members = Sequence[int] | None  # The indices of some layers, or None for all.
+LayerIndices = Sequence[int] | None  # The indices of some layers, or None for all.
 
 
 def listed_layer_types(config: Section) -> tuple[str, ...]:
     return config.get(list_of(text), "layer_types") or ()
 
 
-def members_of(config: Section, layer_type: str | None) -> Members:
+def indices_of(config: Section, layer_type: str | None) -> LayerIndices:
     if layer_type is None or not (listed := listed_layer_types(config)):
         return None
     return [index for index, name in enumerate(listed) if name == layer_type]
@@ -33,20 +33,20 @@ def is_list(config: Section, key: str) -> bool:
     return isinstance(config.values.get(key), list | tuple) and bool(config.values[key])
 
 
-def entries(config: Section, key: str, check: Check[T], members: Members) -> dict[int, T]:
+def entries(config: Section, key: str, check: Check[T], indices: LayerIndices) -> dict[int, T]:
     """Return these layers' entries by index, or none if the key holds no list."""
     values = list_of(check)(config.path(key), config.values[key]) if is_list(config, key) else ()
-    if members is None or not values:
+    if indices is None or not values:
         return dict(enumerate(values))
-    if members and members[-1] >= len(values):
-        raise ValueError(f"{config.path(key)} must have an entry for layer {members[-1]}, got {len(values)} entries")
-    return {index: values[index] for index in members}
+    if indices and indices[-1] >= len(values):
+        raise ValueError(f"{config.path(key)} must have an entry for layer {indices[-1]}, got {len(values)} entries")
+    return {index: values[index] for index in indices}
 
 
-def shared_entry(config: Section, key: str, check: Check[T], members: Members, override: str) -> T | None:
+def shared_entry(config: Section, key: str, check: Check[T], indices: LayerIndices, override: str) -> T | None:
     """Return the entry that all these layers have."""
     first_with: dict[T, int] = {}
-    for index, value in entries(config, key, check, members).items():
+    for index, value in entries(config, key, check, indices).items():
         first_with.setdefault(value, index)
     if len(first_with) > 1:
         listing = " but ".join(f"{value!r} for layer {index}" for value, index in list(first_with.items())[:2])

@@ -1,4 +1,4 @@
-"""Tells a config's layer types apart, and gathers the keys of one."""
+"""Finds a config's layer types, and gathers the keys that apply to one."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -7,12 +7,12 @@ from typing import TypeVar
 from rope_kernels.checks.options import one_of
 from rope_kernels.configs import layer_lists
 from rope_kernels.configs.family import Family
-from rope_kernels.configs.layer_heads import heads_may_differ, with_own_heads
+from rope_kernels.configs.layer_heads import config_of_layer_type, heads_may_differ
 from rope_kernels.configs.model import Model, why_no_rope
+from rope_kernels.configs.nope_layers import NopeLayers, find_nope_layers
 from rope_kernels.configs.rope_dict import is_null_entry, nested_layer_types, read_rope_dict, without_scaling
-from rope_kernels.configs.schemes import FULL, SCHEMES, SLIDING, Scheme, find_scheme
+from rope_kernels.configs.schemes import FULL, SCHEMES, SLIDING, LayerScheme, find_scheme
 from rope_kernels.configs.section import Check, Section, count, list_of, text
-from rope_kernels.configs.still_layers import Still, find_still_layers
 
 T = TypeVar("T")
 
@@ -23,21 +23,21 @@ _BY_SCALING = ("scaled", "unscaled")
 
 @dataclass(frozen=True)
 class Layer:
-    """A config as one type of layer sees it."""
+    """The part of a config that applies to one layer type."""
 
     name: str | None
     config: Section
     rope: Section  # Its rope_parameters or rope_scaling.
-    scheme: Scheme | None
-    members: layer_lists.Members  # Its layers that turn, or all its layers if none does.
-    still: Still | None
-    has_rope: bool  # Whether any layer of the model can turn.
+    scheme: LayerScheme | None
+    indices: layer_lists.LayerIndices  # Its layers that rotate, or all its layers if none does.
+    nope: NopeLayers | None
+    has_rope: bool  # Whether any layer of the model can rotate.
     model_type: str | None
     family: Family
 
     @property
     def theta_key(self) -> str:
-        """Where `config` has theta, if `rope` does not."""
+        """The key of theta in `config`, for a `rope` that has none."""
         return self.scheme.theta_keys.get(self.name or "", "rope_theta") if self.scheme else "rope_theta"
 
     @property
@@ -45,18 +45,24 @@ class Layer:
         return self.scheme is SCHEMES["deepseek_v4"]
 
     @property
-    def turns(self) -> bool:
-        return self.has_rope and not (self.still and self.still.all_layers)
+    def rotates(self) -> bool:
+        return self.has_rope and not (self.nope and self.nope.all_layers)
 
-    def listed(self, check: Check[T], key: str, override: str) -> T | None:
-        """Return this type's entry in a list that has one for each layer."""
-        return layer_lists.shared_entry(self.config, key, check, self.members, override)
+    def nope_error(self, advice: str) -> ValueError:
+        """Return the error for a layer type that is all NoPE, ending in `advice`."""
+        assert self.nope is not None
+        layers = f"the layers of layer_type {self.name!r} have" if self.name else "every layer has"
+        return ValueError(f"By {self.nope.cause}, {layers} no RoPE{advice}")
+
+    def per_layer(self, check: Check[T], key: str, override: str) -> T | None:
+        """Return this layer type's value in a per-layer list, or `None` if `key` holds no list."""
+        return layer_lists.shared_entry(self.config, key, check, self.indices, override)
 
 
-def turning_layer_types(model: Model) -> list[str]:
-    """Return the layer types that the config tells apart, if any, less those without RoPE."""
-    stills = {name: find_still_layers(model, name) for name in _distinct_layer_types(model)}
-    return [name for name, still in stills.items() if not (still and still.all_layers)]
+def rope_layer_types(model: Model) -> list[str]:
+    """Return the layer types with RoPE, or none if the config treats all layers alike."""
+    nopes = {name: find_nope_layers(model, name) for name in _distinct_layer_types(model)}
+    return [name for name, nope in nopes.items() if not (nope and nope.all_layers)]
 
 
 def read_layer(model: Model, layer_type: str | None) -> Layer:
@@ -64,16 +70,16 @@ def read_layer(model: Model, layer_type: str | None) -> Layer:
     if layer_type is not None:
         layer_type = _checked_layer_type(model, scheme, layer_type)
     listed_type = None if layer_type in _BY_SCALING else layer_type
-    still = find_still_layers(model, listed_type)
-    members = still.turning if still and not still.all_layers else layer_lists.members_of(model.config, listed_type)
+    nope = find_nope_layers(model, listed_type)
+    indices = nope.rope_layers if nope and not nope.all_layers else layer_lists.indices_of(model.config, listed_type)
     rope = read_rope_dict(model.config, scheme, layer_type)
     return Layer(
         name=layer_type,
-        config=with_own_heads(model, layer_type),
-        rope=rope if _is_scaled(model.config, rope, layer_type, members) else without_scaling(rope),
+        config=config_of_layer_type(model, layer_type),
+        rope=rope if _is_scaled(model.config, rope, layer_type, indices) else without_scaling(rope),
         scheme=scheme,
-        members=members,
-        still=still,
+        indices=indices,
+        nope=nope,
         has_rope=why_no_rope(model) is None,
         model_type=model.model_type,
         family=model.family,
@@ -98,12 +104,12 @@ def _listed_attention_types(config: Section) -> list[str]:
     return [name for name in dict.fromkeys(layer_lists.listed_layer_types(config)) if name not in _NOT_ATTENTION]
 
 
-def _checked_layer_type(model: Model, scheme: Scheme | None, layer_type: str) -> str:
+def _checked_layer_type(model: Model, scheme: LayerScheme | None, layer_type: str) -> str:
     text("layer_type", layer_type)
     if scheme:
         layer_type = scheme.aliases.get(layer_type, layer_type)
     is_null = is_null_entry(model.config, layer_type)
-    if is_null and model.family.still_global_layers:
+    if is_null and model.family.nope_global_layers:
         return layer_type
     if is_null or layer_type in _NOT_ATTENTION:
         raise ValueError(f"layer_type must be a layer that has RoPE, got {layer_type!r}")
@@ -124,7 +130,7 @@ def _scales_only_some(config: Section) -> bool:
     return bool(scaled) and len(scaled or ()) != config.get(count, "num_hidden_layers")
 
 
-def _is_scaled(config: Section, rope: Section, layer_type: str | None, members: layer_lists.Members) -> bool:
+def _is_scaled(config: Section, rope: Section, layer_type: str | None, indices: layer_lists.LayerIndices) -> bool:
     scaled = _scaled_layers(config)
     if scaled is None:
         return True
@@ -132,9 +138,9 @@ def _is_scaled(config: Section, rope: Section, layer_type: str | None, members: 
         return layer_type == "scaled"
     if not _scales_only_some(config) or not rope.has("factor"):
         return bool(scaled)
-    if members is None or len({index in scaled for index in members}) > 1:
+    if indices is None or len({index in scaled for index in indices}) > 1:
         raise ValueError(
             f"layer_type must be one of 'scaled', 'unscaled', since {config.path('rope_scaling_layers')} lists only "
             f"some layers, got {layer_type!r}"
         )
-    return not scaled.isdisjoint(members)
+    return not scaled.isdisjoint(indices)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 
 from rope_kernels.checks.options import flag
-from rope_kernels.configs import spellings
+from rope_kernels.configs import aliases
 from rope_kernels.configs.drafts import apply_draft, unwrap_eagle
-from rope_kernels.configs.families import UNLISTED, find_family
+from rope_kernels.configs.families import UNKNOWN, find_family
 from rope_kernels.configs.family import Family
 from rope_kernels.configs.section import Section, text
 from rope_kernels.configs.source import ConfigSource, load
@@ -37,18 +37,18 @@ def read_model(source: ConfigSource) -> Model:
         levels.append(levels[-1].child(key))
     model_types = [level.get(text, "model_type") for level in levels]
 
-    # A listed wrapper fixes its text model, whatever that calls itself. Any other, such as LLaVA, leaves it open.
+    # The outermost known type decides the family. An unknown wrapper, such as LLaVA, defers to its text model.
     listed = [(name, family) for name in model_types if (family := find_family(name))]
-    model_type, family = listed[0] if listed else (next(filter(None, reversed(model_types)), None), UNLISTED)
+    model_type, family = listed[0] if listed else (next(filter(None, reversed(model_types)), None), UNKNOWN)
     model_type, family = apply_draft(levels[0], model_type, family)
-    config = _with_attention_keys(spellings.with_usual_names(levels[-1]))
+    config = _with_attention_keys(aliases.with_standard_keys(levels[-1]))
     model = Model(config, tuple(levels[:-1]), model_type, family)
     has_no_mla = config.get(flag, "use_mla") is False or all(config.values.get(key) == 0 for key in _MLA_WIDTHS)
     return _without_mla(model) if has_no_mla else model
 
 
 def _without_mla(model: Model) -> Model:
-    """Return a model whose config turns MLA off, as DeepSeek-OCR's does, less the keys that only MLA reads."""
+    """Return the model with plain attention and no MLA keys, for a config that disables MLA, as DeepSeek-OCR's does."""
     config, family = model.config, model.family
     if family.latent and not family.optional_mla:
         raise ValueError(
@@ -65,11 +65,11 @@ def _without_mla(model: Model) -> Model:
 
 
 def _with_attention_keys(config: Section) -> Section:
-    """Bring up the keys that DBRX and ChatGLM keep in places of their own."""
-    own = config.child_if_any("attn_config").renamed(num_key_value_heads="kv_n_heads", rope_theta="rope_theta")
+    """Return the config with DBRX's and ChatGLM's attention keys under their standard names."""
+    own = config.child_if_mapping("attn_config").renamed(num_key_value_heads="kv_n_heads", rope_theta="rope_theta")
     if config.values.get("multi_query_attention"):
         own = own.updated(config.renamed(num_key_value_heads="multi_query_group_num"))
-    stated = [usual[0] for usual in (spellings.KV_HEADS, spellings.THETA) if any(map(config.has, usual))]
+    stated = [standard[0] for standard in (aliases.KV_HEADS, aliases.THETA) if any(map(config.has, standard))]
     return config.updated(own.without(*stated))
 
 

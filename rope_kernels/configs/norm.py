@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from rope_kernels.checks.options import finite, flag, positive
-from rope_kernels.configs.families import UNLISTED
+from rope_kernels.configs.aliases import EPS
+from rope_kernels.configs.families import UNKNOWN
 from rope_kernels.configs.family import Norm
 from rope_kernels.configs.layers import Layer
-from rope_kernels.configs.spellings import EPS
 from rope_kernels.tables.frequencies import table_amplitude
 
 _NORM_SWITCHES = ("use_qk_norm", "qk_norm", "qk_layernorm")
@@ -31,7 +31,7 @@ def norm_options(layer: Layer, overrides: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def without_amplitude(layer: Layer, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the keywords that change where a norm after the rotation cancels the table's amplitude."""
+    """Return the `frequencies` and `eps` of a model whose norm follows RoPE, and so cancels the table's amplitude."""
     frequencies = options.get("frequencies")
     if not (layer.family.norm_after_rotation and options["qk_norm"] and frequencies):
         return {}
@@ -43,7 +43,7 @@ def without_amplitude(layer: Layer, options: Mapping[str, Any]) -> dict[str, Any
 
 def _has_qk_norm(layer: Layer) -> bool:
     config, family = layer.config, layer.family
-    if family is UNLISTED:
+    if family is UNKNOWN:
         for key in _NORM_SWITCHES:
             if config.values.get(key):
                 raise ValueError(
@@ -52,9 +52,9 @@ def _has_qk_norm(layer: Layer) -> bool:
                 )
     if family.norm_switch and not config.require(flag, family.norm_switch, override="qk_norm"):
         return False
-    if family.norm in (Norm.NONE, Norm.K_ONLY) or (family.norm_needs_rope and not layer.turns):
+    if family.norm in (Norm.NONE, Norm.K_ONLY) or (family.norm_needs_rope and not layer.rotates):
         return False
-    if family.norm is Norm.OTHER or config.values.get("qk_norm_type") in _ACROSS_HEADS:
+    if family.norm is Norm.UNSUPPORTED or config.values.get("qk_norm_type") in _ACROSS_HEADS:
         raise ValueError(
             f"model_type {layer.model_type!r} does not normalize Q and K as the fused op does, head by head before "
             "the rotation. Pass qk_norm=False and apply the model's norm yourself."

@@ -6,34 +6,34 @@ from typing import Any
 
 from rope_kernels.checks.options import integer, positive
 from rope_kernels.configs import geometry, latent
+from rope_kernels.configs.aliases import EPS
 from rope_kernels.configs.assumptions import assumptions
-from rope_kernels.configs.families import UNLISTED
+from rope_kernels.configs.families import UNKNOWN
 from rope_kernels.configs.frequencies import read_frequencies
-from rope_kernels.configs.layers import Layer, read_layer, turning_layer_types
-from rope_kernels.configs.length import stated_context, table_rows
+from rope_kernels.configs.layers import Layer, read_layer, rope_layer_types
 from rope_kernels.configs.model import Model, read_model, why_no_rope
 from rope_kernels.configs.norm import norm_options, without_amplitude
 from rope_kernels.configs.source import ConfigSource
-from rope_kernels.configs.spellings import EPS
+from rope_kernels.configs.table_length import context_length, table_rows
 from rope_kernels.configs.unread import unread_keys
-from rope_kernels.configs.warning import Doubt, warn
+from rope_kernels.configs.warning import Assumption, warn
 
 Options = dict[str, Any]
 
 
 def rope_options(config: ConfigSource, layer_type: str | None, overrides: Mapping[str, Any]) -> Options:
     """Return the keywords of `RoPEForward`."""
-    return _read(_add_rope, _turning_model(config), layer_type, overrides)
+    return _read(_add_rope, _model_with_rope(config), layer_type, overrides)
 
 
 def fused_options(config: ConfigSource, layer_type: str | None, overrides: Mapping[str, Any]) -> Options:
     """Return the keywords of `FusedRoPEForward`."""
-    return _read(_add_fused, _turning_model(config), layer_type, overrides)
+    return _read(_add_fused, _model_with_rope(config), layer_type, overrides)
 
 
 def tail_options(config: ConfigSource, layer_type: str | None, overrides: Mapping[str, Any]) -> Options:
     """Return the keywords of `TailRoPEForward`."""
-    return _read(_add_tail, _turning_model(config), layer_type, overrides)
+    return _read(_add_tail, _model_with_rope(config), layer_type, overrides)
 
 
 def latent_options(config: ConfigSource, layer_type: str | None, overrides: Mapping[str, Any]) -> Options:
@@ -43,7 +43,7 @@ def latent_options(config: ConfigSource, layer_type: str | None, overrides: Mapp
     return _read(_add_latent, replace(model, layer_keys=latent.LAYER_KEYS), layer_type, overrides)
 
 
-def _turning_model(config: ConfigSource) -> Model:
+def _model_with_rope(config: ConfigSource) -> Model:
     model = read_model(config)
     if reason := why_no_rope(model):
         raise ValueError(reason)
@@ -53,27 +53,27 @@ def _turning_model(config: ConfigSource) -> Model:
 def _read(
     add: Callable[[Layer, Options], None], model: Model, layer_type: str | None, overrides: Mapping[str, Any]
 ) -> Options:
-    doubts: list[Doubt] = []
+    assumed: list[Assumption] = []
 
     def options_of(name: str | None) -> Options:
         layer, options = read_layer(model, name), dict(overrides)
         add(layer, options)
-        doubts.extend(assumptions(model, layer, options, by_name=layer_type is not None))
-        doubts.extend(unread_keys(layer, options))
+        assumed.extend(assumptions(model, layer, options, layer_type_given=layer_type is not None))
+        assumed.extend(unread_keys(layer, options))
         return options
 
-    choices = turning_layer_types(model) if layer_type is None else []
+    choices = rope_layer_types(model) if layer_type is None else []
     first, *others = map(options_of, choices) if choices else [options_of(layer_type)]
     if any(other != first for other in others):
         raise ValueError(
             f"layer_type must be one of {', '.join(map(repr, choices))}, since the config's layers differ, got None"
         )
-    warn(doubts, overrides)
+    warn(assumed, overrides)
     return first
 
 
 def _fill(options: Options, keyword: str, read: Callable[[], Any]) -> None:
-    """Read a keyword from the config only if it is not overridden, so that an override excuses a missing key."""
+    """Set a keyword that is not overridden. `read` is lazy, so that an overridden keyword's keys may be missing."""
     if keyword not in options:
         options[keyword] = read()
 
@@ -81,16 +81,15 @@ def _fill(options: Options, keyword: str, read: Callable[[], Any]) -> None:
 def _add_table(layer: Layer, options: Options) -> None:
     if "frequencies" in options and options["frequencies"] is None:  # The caller brings the table.
         return
-    length = options["max_positions"] if "max_positions" in options else stated_context(layer)
+    length = options["max_positions"] if "max_positions" in options else context_length(layer)
     _fill(options, "frequencies", lambda: read_frequencies(layer, integer("max_positions", length)))
     scaling = getattr(options["frequencies"], "scaling", None)
     _fill(options, "max_positions", lambda: table_rows(layer, scaling, bool(options.get("mrope_section"))))
 
 
-def _require_turning(layer: Layer, options: Options) -> None:
-    if layer.still and not layer.turns and "rotary_dim" not in options:
-        layers = f"the layers of layer_type {layer.name!r} have" if layer.name else "every layer has"
-        raise ValueError(f"By {layer.still.cause}, {layers} no RoPE. Skip the op there, or use FusedRoPEForward.")
+def _require_rope(layer: Layer, options: Options) -> None:
+    if layer.nope and not layer.rotates and "rotary_dim" not in options:
+        raise layer.nope_error(". Skip the op there, or use FusedRoPEForward.")
 
 
 def _add_heads(layer: Layer, options: Options) -> None:
@@ -106,16 +105,16 @@ def _add_axes(layer: Layer, options: Options) -> None:
 
 
 def _assumes_adjacent(layer: Layer) -> bool:
-    """Of an unlisted model the pairing is not known, so the caller's choice of a DeepSeek op decides."""
-    return layer.family is UNLISTED and not layer.config.has("rope_interleave")
+    """Whether to assume adjacent pairs: the type is unknown, and the caller chose one of DeepSeek's ops."""
+    return layer.family is UNKNOWN and not layer.config.has("rope_interleave")
 
 
 def _add_rope(layer: Layer, options: Options) -> None:
-    _require_turning(layer, options)
+    _require_rope(layer, options)
     _add_heads(layer, options)
     head_dim = integer("head_dim", options["head_dim"])
     _fill(options, "rotary_dim", lambda: geometry.rotary_dim(layer, head_dim))
-    if geometry.turns_last_channels(layer) and options["rotary_dim"] is not None:
+    if geometry.rotates_last_channels(layer) and options["rotary_dim"] is not None:
         _fill(options, "rotary_offset", lambda: max(head_dim - integer("rotary_dim", options["rotary_dim"]), 0))
     _fill(options, "interleaved", lambda: geometry.interleaved(layer))
     _add_axes(layer, options)
@@ -126,7 +125,7 @@ def _add_rope(layer: Layer, options: Options) -> None:
 
 def _add_fused(layer: Layer, options: Options) -> None:
     given = set(options)
-    if not layer.turns:
+    if not layer.rotates:
         options.setdefault("rotary_dim", 0)
     if options.get("rotary_dim") == 0:
         _add_heads(layer, options)
@@ -148,12 +147,12 @@ def _add_fused(layer: Layer, options: Options) -> None:
 
 def _add_tail(layer: Layer, options: Options) -> None:
     adjacent = geometry.interleaved(layer) or _assumes_adjacent(layer)
-    if not (adjacent and geometry.turns_last_channels(layer)) or geometry.mrope_section(layer):
+    if not (adjacent and geometry.rotates_last_channels(layer)) or geometry.mrope_section(layer):
         raise ValueError(
-            "config must be of a model that turns the last channels of a head in adjacent pairs by one position, as "
+            "config must be of a model that rotates the last channels of a head in adjacent pairs by one position, as "
             f"DeepSeek V4 does, got model_type {layer.model_type!r}. Use RoPEForward.from_config."
         )
-    _require_turning(layer, options)
+    _require_rope(layer, options)
     _fill(options, "num_heads", lambda: geometry.num_heads(layer))
     _fill(options, "head_dim", lambda: geometry.whole_head_dim(layer))
     _fill(options, "rotary_dim", lambda: geometry.rotary_dim(layer, integer("head_dim", options["head_dim"])))
@@ -161,8 +160,8 @@ def _add_tail(layer: Layer, options: Options) -> None:
 
 
 def _add_latent(layer: Layer, options: Options) -> None:
-    if layer.has_rope and not layer.turns and "frequencies" not in options:
-        raise latent.still_layers_error(layer)
+    if layer.has_rope and not layer.rotates and "frequencies" not in options:
+        raise layer.nope_error(", and may have no k_pe. Skip the op there.")
     _fill(options, "num_heads", lambda: geometry.num_heads(layer))
     _fill(options, "rotary_dim", lambda: latent.rotary_dim(layer))
     rotary_dim = integer("rotary_dim", options["rotary_dim"], minimum=2)

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from rope_kernels.configs.schemes import Scheme
-from rope_kernels.configs.section import Section, agreed, list_of, text
-from rope_kernels.configs.spellings import ROPE_DICTS, SCALING_TYPE, with_usual_names
+from rope_kernels.configs.aliases import ROPE_DICTS, SCALING_TYPE, with_standard_keys
+from rope_kernels.configs.schemes import LayerScheme
+from rope_kernels.configs.section import Section, common_value, list_of, text
 
 _NOT_SCALING = ("rope_theta", "partial_rotary_factor")
 
@@ -17,9 +17,9 @@ def is_null_entry(config: Section, layer_type: str) -> bool:
     return any(config.child(key).values.get(layer_type, {}) is None for key in ROPE_DICTS)
 
 
-def read_rope_dict(config: Section, scheme: Scheme | None, layer_type: str | None) -> Section:
-    parameters, scaling = (_own_part(config, key, scheme, layer_type) for key in ROPE_DICTS)
-    return with_usual_names(_merged(parameters, scaling))
+def read_rope_dict(config: Section, scheme: LayerScheme | None, layer_type: str | None) -> Section:
+    parameters, scaling = (_layer_part(config, key, scheme, layer_type) for key in ROPE_DICTS)
+    return with_standard_keys(_merged(parameters, scaling))
 
 
 def without_scaling(rope: Section) -> Section:
@@ -30,11 +30,11 @@ def _entries(rope: Section) -> list[str]:
     return [key for key, value in rope.values.items() if isinstance(value, Mapping)]
 
 
-def _own_part(config: Section, key: str, scheme: Scheme | None, layer_type: str | None) -> Section:
+def _layer_part(config: Section, key: str, scheme: LayerScheme | None, layer_type: str | None) -> Section:
     rope = config.child(key)
     if layer_type is not None and _entries(rope):
         own = rope.child(layer_type)
-        # Plain values beside the layers are their defaults, but a layer's own type replaces every spelling of it.
+        # Plain values beside the layers are their defaults, but a layer's own type replaces every alias of it.
         defaults = rope.without(*_entries(rope), *(SCALING_TYPE if any(map(own.has, SCALING_TYPE)) else ()))
         return own.updated(defaults).updated(own)
     scaled = config.get(list_of(text), "yarn_only_types") or (scheme.scaled if scheme else None)
@@ -47,9 +47,9 @@ def _own_part(config: Section, key: str, scheme: Scheme | None, layer_type: str 
 
 
 def _merged(parameters: Section, scaling: Section) -> Section:
-    """Join the two spellings, which a converted or edited file may both have."""
+    """Return `rope_parameters` and `rope_scaling` as one dict. A converted or edited file may have both."""
     for key in parameters.values.keys() & scaling.values.keys() - {"type", "rope_type"}:
-        agreed({section.path(key): section.values[key] for section in (parameters, scaling)})
+        common_value({section.path(key): section.values[key] for section in (parameters, scaling)})
     # Type names have synonyms, so each is kept to be compared once it is understood.
     old_names = scaling.renamed(scaling_type="type", scaling_rope_type="rope_type")
     return scaling.updated(parameters).updated(old_names)

@@ -1,4 +1,4 @@
-"""The ways in which flat keys describe several types of layer."""
+"""How a config with no nested RoPE dict gives each layer type its own theta and scaling."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,18 +9,18 @@ SLIDING, FULL = "sliding_attention", "full_attention"
 
 
 @dataclass(frozen=True)
-class Scheme:
+class LayerScheme:
     theta_keys: Mapping[str, str]  # By layer type.
     scaled: tuple[str, ...]  # The layer types that a flat dict applies to.
     aliases: Mapping[str, str] = field(default_factory=dict)
 
 
 SCHEMES = {
-    "gemma3": Scheme({SLIDING: "rope_local_base_freq", FULL: "rope_theta"}, (FULL,)),
-    "olmo3": Scheme({SLIDING: "rope_theta", FULL: "rope_theta"}, (FULL,)),
-    "sliding_window": Scheme({SLIDING: "swa_rope_theta", FULL: "rope_theta"}, (FULL,)),
-    "modernbert": Scheme({SLIDING: "local_rope_theta", FULL: "global_rope_theta"}, (SLIDING, FULL)),
-    "deepseek_v4": Scheme(
+    "gemma3": LayerScheme({SLIDING: "rope_local_base_freq", FULL: "rope_theta"}, (FULL,)),
+    "olmo3": LayerScheme({SLIDING: "rope_theta", FULL: "rope_theta"}, (FULL,)),
+    "sliding_window": LayerScheme({SLIDING: "swa_rope_theta", FULL: "rope_theta"}, (FULL,)),
+    "modernbert": LayerScheme({SLIDING: "local_rope_theta", FULL: "global_rope_theta"}, (SLIDING, FULL)),
+    "deepseek_v4": LayerScheme(
         {"main": "rope_theta", "compress": "compress_rope_theta"},
         ("compress",),
         {SLIDING: "main", "compressed_sparse_attention": "compress", "heavily_compressed_attention": "compress"},
@@ -28,10 +28,10 @@ SCHEMES = {
 }
 
 
-def find_scheme(model: Model) -> Scheme | None:
+def find_scheme(model: Model) -> LayerScheme | None:
     if model.family.layer_scheme:
         return SCHEMES[model.family.layer_scheme]
-    # A second theta gives the scheme away, so that an unlisted model's layers do not all get the first.
+    # A second theta key identifies the scheme. Otherwise an unknown model's layers would all get the first theta.
     for scheme in SCHEMES.values():
         if any(key != "rope_theta" and model.config.has(key) for key in scheme.theta_keys.values()):
             return scheme

@@ -32,9 +32,9 @@ def list_of(check: Check[T]) -> Check[tuple[T, ...]]:
     return check_list
 
 
-def agreed(claims: Mapping[str, T | None]) -> T | None:
-    """Return the value that all the named keys give, or `None` if none gives one."""
-    given = {name: value for name, value in claims.items() if value is not None}
+def common_value(values_by_key: Mapping[str, T | None]) -> T | None:
+    """Return the value that the keys share, or `None` if none has one. Raise if two differ."""
+    given = {name: value for name, value in values_by_key.items() if value is not None}
     first = next(iter(given.values()), None)
     if any(value != first for value in given.values()):
         listing = " but ".join(f"{name} gives {value!r}" for name, value in given.items())
@@ -42,7 +42,7 @@ def agreed(claims: Mapping[str, T | None]) -> T | None:
     return first
 
 
-def missing(name: str, override: str) -> ValueError:
+def missing_key_error(name: str, override: str) -> ValueError:
     return ValueError(
         f"config has no {name}. Add it, pass {override}=, or pass the model's transformers config, "
         "which fills in the values that a file leaves out."
@@ -55,22 +55,25 @@ class Section:
 
     values: Mapping[str, Any]
     prefix: str = ""
-    moved: Mapping[str, str] = field(default_factory=dict)  # The paths of keys that came from another section.
+    original_paths: Mapping[str, str] = field(default_factory=dict)  # The paths of keys that came from another section.
 
     def path(self, key: str) -> str:
-        return self.moved.get(key, f"{self.prefix}{key}")
+        return self.original_paths.get(key, f"{self.prefix}{key}")
 
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
 
-    def get(self, check: Check[T], *spellings: str) -> T | None:
-        return agreed({self.path(key): check(self.path(key), self.values[key]) for key in spellings if self.has(key)})
+    def get(self, check: Check[T], *aliases: str) -> T | None:
+        """Return the checked value under any of these keys, which must agree, or `None`."""
+        return common_value(
+            {self.path(key): check(self.path(key), self.values[key]) for key in aliases if self.has(key)}
+        )
 
-    def require(self, check: Check[T], *spellings: str, override: str) -> T:
-        """Like `get`, for a key that only the constructor keyword `override` can stand in for."""
-        value = self.get(check, *spellings)
+    def require(self, check: Check[T], *aliases: str, override: str) -> T:
+        """Like `get`, but an absent key is an error that suggests the constructor keyword `override`."""
+        value = self.get(check, *aliases)
         if value is None:
-            raise missing(self.path(spellings[0]), override)
+            raise missing_key_error(self.path(aliases[0]), override)
         return value
 
     def child(self, key: str) -> "Section":
@@ -79,20 +82,22 @@ class Section:
             raise TypeError(f"{self.path(key)} must be a mapping, got {values!r}")
         return Section({str(name): value for name, value in values.items()}, f"{self.path(key)}.")
 
-    def child_if_any(self, key: str) -> "Section":
-        """Like `child`, for a name that other models may use for something else."""
+    def child_if_mapping(self, key: str) -> "Section":
+        """Like `child`, but empty if the value is no mapping, since other models may use the key for something else."""
         return self.child(key) if isinstance(self.values.get(key), Mapping) else Section({})
 
     def updated(self, other: "Section") -> "Section":
         """Return this section with the other's values on top."""
         given = {key: value for key, value in other.values.items() if value is not None or key not in self.values}
         prefix = self.prefix if self.values or not other.values else other.prefix
-        return Section({**self.values, **given}, prefix, {**self.moved, **{key: other.path(key) for key in given}})
+        return Section(
+            {**self.values, **given}, prefix, {**self.original_paths, **{key: other.path(key) for key in given}}
+        )
 
     def without(self, *keys: str) -> "Section":
         dropped = set(keys)
         return Section(
-            {key: value for key, value in self.values.items() if key not in dropped}, self.prefix, self.moved
+            {key: value for key, value in self.values.items() if key not in dropped}, self.prefix, self.original_paths
         )
 
     def renamed(self, **new_to_old: str) -> "Section":

@@ -1,4 +1,4 @@
-"""Turns whatever the caller has, an object, a mapping or a path, into a mapping."""
+"""Loads a config object, a mapping or a path as a mapping."""
 
 import json
 import os
@@ -61,7 +61,7 @@ def _as_mapping(config: ConfigSource) -> Mapping[str, Any]:
 
 
 def _with_mapped_names(config: object, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Add the usual names that the object, and each config in it, answers to through its `attribute_map`."""
+    """Return `values` plus the aliases in the `attribute_map` of the object and of each config nested in it."""
     names = getattr(config, "attribute_map", None) or {}
     # A block list under the name layer_types has other entries than the layer types that callers pass.
     result = {name: values[stored] for name, stored in names.items() if stored in values and name != "layer_types"}

@@ -28,15 +28,17 @@ class ConfigWarning(UserWarning):
 
 
 @dataclass(frozen=True)
-class Doubt:
-    statement: str
-    keywords: tuple[str, ...]  # A caller who passes them all has settled it.
+class Assumption:
+    """Something that `from_config` assumed, which becomes a `ConfigWarning`."""
+
+    message: str
+    keywords: tuple[str, ...]  # Passing them all silences the warning.
 
 
-def warn(doubts: Iterable[Doubt], overrides: Mapping[str, Any]) -> None:
-    for doubt in dict.fromkeys(doubts):
-        if open_keywords := [f"{keyword}=" for keyword in doubt.keywords if keyword not in overrides]:
-            message = f"{doubt.statement} Check it against the model's code, and pass {' and '.join(open_keywords)}"
+def warn(assumed: Iterable[Assumption], overrides: Mapping[str, Any]) -> None:
+    for assumption in dict.fromkeys(assumed):
+        if open_keywords := [f"{keyword}=" for keyword in assumption.keywords if keyword not in overrides]:
+            message = f"{assumption.message} Check it against the model's code, and pass {' and '.join(open_keywords)}"
             warnings.warn(f"{message} to silence this.", ConfigWarning, stacklevel=_first_level_outside())
 
 

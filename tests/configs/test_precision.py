@@ -185,7 +185,7 @@ def test_gptj_turns_as_its_model(model_type):
 
 
 @pytest.mark.parametrize(
-    "model_type", [name for name in COMPARED_FAMILIES if FAMILIES[name].norm not in (Norm.NONE, Norm.OTHER)]
+    "model_type", [name for name in COMPARED_FAMILIES if FAMILIES[name].norm not in (Norm.NONE, Norm.UNSUPPORTED)]
 )
 def test_every_listed_norm_is_its_models(model_type):
     config = default_config(model_type)

@@ -92,7 +92,7 @@ def test_tail_options():
     assert pick(tail_options(sample("deepseek-v3.2"), None, {}), "head_dim", "rotary_dim") == (192, 64)
 
 
-def test_deepseek_v4_has_amplitude_one_in_the_nested_spelling_too():
+def test_deepseek_v4_has_amplitude_one_in_the_nested_form_too():
     nested = {"main": {}, "compress": sample("deepseek-v4")["rope_scaling"]}
     config = sample("deepseek-v4", "rope_scaling", rope_parameters=nested)
     assert [read(config, name)["frequencies"] for name in nested] == [Frequencies(1e4), V4_COMPRESS]

@@ -32,7 +32,7 @@ def silent_options(config, layer_type):
 
 
 def edited_files(saved):
-    """Yield the file with a key left out or in the older spelling, and the option that this bears on."""
+    """Yield the file with a key left out or in the older form, and the option that this bears on."""
 
     def doubled(key):  # So that a value derived from it is not the default by chance.
         return {key: 2 * saved[key]} if isinstance(saved.get(key), int) else {}

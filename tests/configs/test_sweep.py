@@ -63,7 +63,7 @@ def expected_verdict(model_type, text, op_name):
             return {outcome}, listed[text.model_type]
     if not family.has_rope:
         return {"refused"}, "no RoPE"
-    if op_name == "fused" and family.norm is Norm.OTHER and getattr(text, family.norm_switch or "", True):
+    if op_name == "fused" and family.norm is Norm.UNSUPPORTED and getattr(text, family.norm_switch or "", True):
         return {"refused"}, "does not normalize"
     return {"right"}, ""
 

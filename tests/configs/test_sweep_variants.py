@@ -87,7 +87,7 @@ def test_a_norm_that_is_refused_is_none_of_the_fused_ops(model_type):
         ("qwen2_vl", "rope", {"mrope_section": None}),
         ("qwen2_vl", "rope", {"mrope_section": (24, 20, 20)}),
         ("qwen3_vl", "rope", {"mrope_interleaved": False}),
-        ("cohere2", "rope", {"still_global_layers": False}),
+        ("cohere2", "rope", {"nope_global_layers": False}),
         ("mimo_v2_flash", "rope", {"sliding_kv_factor": 1}),
         ("qwen3", "fused", {"norm": Norm.NONE}),
         ("qwen3", "fused", {"norm": Norm.ONE_PLUS_WEIGHT}),

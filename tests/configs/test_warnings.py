@@ -18,7 +18,7 @@ SETTLED = {"frequencies": None, "rotary_dim": 8, "interleaved": False, "mrope_se
     ],
 )
 def test_an_unknown_type_says_what_was_assumed(config, subject):
-    with pytest.warns(ConfigWarning, match=f"{subject}.*8 of 8 channels turn in NeoX pairs.*pass interleaved= to"):
+    with pytest.warns(ConfigWarning, match=f"{subject}.*8 of 8 channels rotate in NeoX pairs.*pass interleaved= to"):
         read(config)
     with pytest.warns(ConfigWarning, match=f"{subject}.*no norm.*pass interleaved= and qk_norm= to"):
         fused_options(config, None, {})
@@ -33,7 +33,7 @@ def test_the_keywords_that_the_warning_names_silence_it():
 
 def test_an_unknown_type_warns_for_the_tail_op_too():
     config = sample("deepseek-v4", model_type="new")
-    with pytest.warns(ConfigWarning, match="last 64 channels turn in adjacent pairs.*rotary_dim="):
+    with pytest.warns(ConfigWarning, match="last 64 channels rotate in adjacent pairs.*rotary_dim="):
         options = tail_options(config, "main", {})
     assert tail_options(config, "main", {"rotary_dim": 64}) == options
 

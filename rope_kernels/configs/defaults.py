@@ -1,6 +1,6 @@
-"""What transformers takes for a key that a file leaves out, where that does not follow from the other keys."""
+"""transformers' defaults for keys that a file may omit, where they do not follow from the other keys."""
 
-# Names are spelled as in families.py.
+# Key, then value, then the model types as families.py names them.
 _DEFAULTS = {
     "head_dim": {
         64: """liquid_codec_decoder liquid_codec_encoder muse_spark neomme openai_privacy_filter param2moe
@@ -39,6 +39,6 @@ _DEFAULTS = {
 _VALUES = {(name, key): value for key, rows in _DEFAULTS.items() for value, row in rows.items() for name in row.split()}
 
 
-def omitted_value(model_type: str | None, key: str) -> int | None:
+def default_value(model_type: str | None, key: str) -> int | None:
     name = model_type or ""
     return _VALUES.get((name, key)) or _VALUES.get((name.removesuffix("_text"), key))

@@ -1,8 +1,8 @@
 """How many rows a model's table needs."""
 
+from rope_kernels.configs.aliases import CONTEXT, ORIGINAL_CONTEXT
 from rope_kernels.configs.layers import Layer
 from rope_kernels.configs.section import count
-from rope_kernels.configs.spellings import CONTEXT, ORIGINAL_CONTEXT
 from rope_kernels.tables.cos_sin import MAX_POSITIONS
 from rope_kernels.tables.frequencies import DynamicNTK, Linear, LongRoPE, Scaling, YaRN
 
@@ -10,16 +10,16 @@ from rope_kernels.tables.frequencies import DynamicNTK, Linear, LongRoPE, Scalin
 _VIDEO_TIME_FACTOR = 4
 
 
-def stated_context(layer: Layer) -> int:
+def context_length(layer: Layer) -> int:
     return layer.config.require(count, *CONTEXT, override="max_positions")
 
 
 def table_rows(layer: Layer, scaling: Scaling | None, has_mrope: bool) -> int:
-    context = stated_context(layer)
+    context = context_length(layer)
     if isinstance(scaling, DynamicNTK | LongRoPE):  # More rows would change their frequencies.
         return context
     rows = max(context, _stretched_context(layer, scaling))
-    if has_mrope and layer.family.timed_video:
+    if has_mrope and layer.family.mrope_counts_seconds:
         rows *= _VIDEO_TIME_FACTOR
     return max(context, int(min(rows, MAX_POSITIONS)))
 
@@ -30,5 +30,5 @@ def _stretched_context(layer: Layer, scaling: Scaling | None) -> float:
         return scaling.factor * scaling.original_max_positions
     # A model that scales only some layer types, as Gemma-3 does, was trained so and states its whole length.
     if isinstance(scaling, Linear) and layer.scheme is None:
-        return scaling.factor * (layer.rope.get(count, ORIGINAL_CONTEXT) or stated_context(layer))
+        return scaling.factor * (layer.rope.get(count, ORIGINAL_CONTEXT) or context_length(layer))
     return 0

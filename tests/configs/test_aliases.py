@@ -8,7 +8,7 @@ from tests.configs.support import PLAIN, YARN, read, sample, without
 
 
 @pytest.mark.parametrize(
-    "spelling",
+    "keys",
     [
         {"rope_theta": 500000},
         {"rope_theta": 500000.0, "rope_scaling": None, "rope_parameters": None, "head_dim": None, "text_config": None},
@@ -21,8 +21,8 @@ from tests.configs.support import PLAIN, YARN, read, sample, without
         {"rope_parameters": {"full_attention": {"rope_theta": 500000}, "sliding_attention": None}},
     ],
 )
-def test_no_default_theta_leaks_in_from_the_other_spelling(spelling):
-    options = read(without(PLAIN, "rope_theta") | spelling)
+def test_no_default_theta_leaks_in_from_the_other_form(keys):
+    options = read(without(PLAIN, "rope_theta") | keys)
     assert options == read(PLAIN)
     assert pair_frequencies(options["frequencies"], options["rotary_dim"], 2)[1].item() == pytest.approx(0.8146172)
 
@@ -57,7 +57,7 @@ def test_longrope_with_an_amplitude_for_each_length():
     assert [table_amplitude(read(config, max_positions=n)["frequencies"]) for n in (4096, 4097)] == [1.1, 1.2]
 
 
-def test_both_spellings_may_stand_together_if_they_agree():
+def test_both_forms_may_stand_together_if_they_agree():
     config = sample("phi-3-tiny")
     config["rope_parameters"] = config["rope_scaling"] | {"type": "su"}
     assert read(config) == read(sample("phi-3-tiny"))

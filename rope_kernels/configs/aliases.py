@@ -1,4 +1,4 @@
-"""The names that configs give to one and the same value."""
+"""The alternative keys under which configs store the same value."""
 
 from rope_kernels.configs.section import Section
 
@@ -13,8 +13,8 @@ ROPE_DICTS = ("rope_parameters", "rope_scaling")
 SCALING_TYPE = ("rope_type", "type", "scaling_rope_type", "scaling_type")
 ORIGINAL_CONTEXT = "original_max_position_embeddings"
 
-# The names above must agree with each other. These rarer ones only stand in for them, in this order.
-_STAND_INS = {
+# Aliases above must agree with each other. These rarer ones are read, in this order, only if those are absent.
+_FALLBACKS = {
     HEADS: ("decoder_num_attention_heads",),
     KV_HEADS: ("n_kv_heads", "n_head_kv", "num_query_groups", "num_attention_groups", "decoder_num_key_value_heads"),
     ("head_dim",): ("attention_head_dim", "kv_channels"),
@@ -25,13 +25,13 @@ _STAND_INS = {
 }
 
 
-def with_usual_names(section: Section) -> Section:
-    """Rename the rarer spellings. One that contradicts the usual key stays, to be reported as unread."""
-    for usual, stand_ins in _STAND_INS.items():
-        for key in filter(section.has, stand_ins):
-            stated = next(filter(section.has, usual), None)
+def with_standard_keys(section: Section) -> Section:
+    """Return the section with fallback keys renamed. One that contradicts its standard key stays, to be reported."""
+    for standard, fallbacks in _FALLBACKS.items():
+        for key in filter(section.has, fallbacks):
+            stated = next(filter(section.has, standard), None)
             if stated is None:
-                section = section.updated(section.renamed(**{usual[0]: key}))
+                section = section.updated(section.renamed(**{standard[0]: key}))
             if stated is None or section.values[stated] == section.values[key]:
                 section = section.without(key)
     return section
