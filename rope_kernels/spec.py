@@ -16,6 +16,8 @@ Layout = Literal["rows", "columns", "packed", "tiled"]
 TILE_ROWS = 128
 FP32_MANTISSA_BITS = 23
 E4M3_NAN = 0x7F
+# What divides in the place of a caller's scale of 0, since 0 / 0 would be NaN.
+LEAST_SCALE = 1e-20
 
 # Index arithmetic is written once for Python integers, their symbols, torch tensors and the DSL's integers.
 Index = Any

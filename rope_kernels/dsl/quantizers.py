@@ -13,7 +13,7 @@ from rope_kernels.dsl.codes import EXPONENT, as_bits
 from rope_kernels.dsl.fragments import Fragment
 from rope_kernels.dsl.memory import pointer
 from rope_kernels.dsl.select import where
-from rope_kernels.spec import E4M3_NAN, FP32_MANTISSA_BITS, Quantizer
+from rope_kernels.spec import E4M3_NAN, FP32_MANTISSA_BITS, LEAST_SCALE, Quantizer
 
 
 class Step(NamedTuple):
@@ -84,6 +84,7 @@ def quantize_into(target: Fragment, values: Sequence[Float32], scale: Float32) -
 
 def _divide(values: Sequence[Float32], scale: Float32, beyond_range: float) -> list[Float32]:
     """The correctly rounded quotients from one reciprocal, where the codes can tell them apart."""
+    scale = where(scale == 0.0, Float32(LEAST_SCALE), scale)
     reciprocal, bound = cute.math.rcp(scale), scale * beyond_range
     # Past the bound everything saturates, and an infinity would turn the correction into NaN.
     return [_corrected(cute.arch.fmin(value, bound, abs=True, nan=True), scale, reciprocal) for value in values]

@@ -4,19 +4,19 @@ import torch
 from torch import Tensor
 
 from rope_kernels.quantization import codes as small
-from rope_kernels.spec import E4M3_NAN, Quantizer
+from rope_kernels.spec import E4M3_NAN, LEAST_SCALE, Quantizer
 
 
 def encode(quantizer: Quantizer, y: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """The codes of `[..., M, W]` values, and their `[..., M, G]` scales as FP32 values or as bytes."""
     if quantizer.kind == "static":
-        return small.to_fp8(y.float() / _by_expert(scale, y)), None
+        return small.to_fp8(divide(y.float(), _by_expert(scale, y))), None
     groups = y.float().unflatten(-1, (-1, quantizer.group or y.shape[-1]))
     largest = groups.abs().amax(dim=-1)
     if quantizer.kind == "nvfp4":
-        wanted = (largest / (quantizer.limit * _by_expert(scale, y))).clamp(min=2.0**-9)
+        wanted = divide(largest, quantizer.limit * _by_expert(scale, y)).clamp(min=2.0**-9)
         stored = torch.where(largest.isfinite(), small.to_fp8(wanted).view(torch.uint8), E4M3_NAN)
-        return small.to_e2m1((groups / _steps(quantizer, stored, scale)[..., None]).flatten(-2)), stored
+        return small.to_e2m1(divide(groups, _steps(quantizer, stored, scale)[..., None]).flatten(-2)), stored
     # On CUDA torch divides by a Python number through its reciprocal, so the divisor is a tensor.
     limit = largest.new_full((), quantizer.limit)
     steps = torch.where(largest.isfinite(), largest.clamp(min=quantizer.floor) / limit, torch.inf)
@@ -35,6 +35,11 @@ def decode(quantizer: Quantizer, codes: Tensor, stored: Tensor | None, scale: Te
     steps = _steps(quantizer, stored, scale)
     steps = torch.where(steps.isinf(), torch.nan, steps)
     return (torch.unflatten(values, -1, (stored.shape[-1], -1)) * steps[..., None]).flatten(-2)
+
+
+def divide(values: Tensor, scale: Tensor) -> Tensor:
+    """By a caller's scale, or by a multiple of one."""
+    return values / torch.where(scale == 0, LEAST_SCALE, scale)
 
 
 def _steps(quantizer: Quantizer, stored: Tensor, scale: Tensor | None) -> Tensor:

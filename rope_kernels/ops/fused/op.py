@@ -186,8 +186,8 @@ class FusedRoPEForward(TextRotaryForward):
             slots: With a cache, int32 or int64 `[T]`: page `slot // page_size`, row `slot % page_size`. One that is
                 negative or past the cache writes nothing. Tokens that share a slot leave a mix of their values.
             k_scale: With an FP8 cache, an FP32 tensor on the device, of one element or with `per_head_scales` also
-                `[num_kv_heads]`. The cache holds K divided by it. The host cannot check that it lies between 1e-20
-                and 1e20, and outside that range the bytes written are undefined.
+                `[num_kv_heads]`. The cache holds K divided by it. The host cannot check that it is 0 or lies between
+                1e-20 and 1e20, and for any other value the bytes written are undefined.
             v_scale: Likewise for V.
             q_scale: Likewise for an FP8 Q. With `per_head_scales` it may be `[num_heads]` or `[num_kv_heads]`.
             cos_sin: As in `RoPEForward.execute`.

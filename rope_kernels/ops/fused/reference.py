@@ -7,6 +7,7 @@ import torch
 from rope_kernels.dtypes import TORCH_TYPES
 from rope_kernels.ops.fused.spec import FusedSpec
 from rope_kernels.ops.rope.reference import as_heads, rotate_into, token_angles
+from rope_kernels.quantization.arithmetic import divide
 from rope_kernels.quantization.codes import to_fp8
 from rope_kernels.spec import DType, Norm
 
@@ -50,7 +51,7 @@ def quantized(heads: torch.Tensor, dtype: DType, scale: torch.Tensor | None) -> 
     if scale is None:
         return heads
     by_head = scale.reshape(-1, 1).repeat_interleave(heads.shape[1] // scale.numel(), dim=0)
-    return to_fp8(heads.float() / by_head, TORCH_TYPES[dtype])
+    return to_fp8(divide(heads.float(), by_head), TORCH_TYPES[dtype])
 
 
 def write_cache(cache: torch.Tensor, rows: torch.Tensor, slots: torch.Tensor) -> None:

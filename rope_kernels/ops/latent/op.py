@@ -167,7 +167,8 @@ class LatentRoPEForward(TextRotaryForward):
             weight: With a norm, one value in `dtype` for each channel that it covers.
             latent_out: If given, it gets the latent that the cache holds or quantizes. It may be exactly `latent`.
             k_pe_out: Likewise for `k_pe`.
-            q_scale: With `q_format`, an FP32 tensor of one element, from 1e-20 to 1e20. `q_out` holds Q divided by it.
+            q_scale: With `q_format`, an FP32 tensor of one element: 0, or from 1e-20 to 1e20. `q_out` holds Q divided
+                by it.
             cache_scale: Likewise for a cache in `StaticFP8`.
             cos_sin: As in `RoPEForward.execute`.
             stream: A `torch.Stream`, a `CUstream` or a handle. By default torch's current stream.
