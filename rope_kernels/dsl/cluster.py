@@ -38,7 +38,7 @@ class ClusterSum:
         place = self.shared.iterator + which * self.blocks + cute.arch.block_idx_in_cluster()
         for first in range(0, self.blocks, self.lanes):
             self._send(place, first + lane, value, both(exists, self.blocks >= self.lanes or lane < self.blocks))
-        cute.arch.mbarrier_wait(self.arrivals, 0)
+        self._receive()
         level = [self.shared[block, which] for block in range(self.blocks)]
         while len(level) > 1:
             level = [left + right for left, right in zip(level[::2], level[1::2], strict=True)]
@@ -56,3 +56,15 @@ class ClusterSum:
         )
         operands = [Uint32(place.toint()), Uint32(self.arrivals.toint()), block, value]
         when(condition, lambda: cute.arch.inline_ptx(instructions, read_only_args=operands))
+
+    def _receive(self) -> None:
+        """The DSL's wait acquires from this block alone, and the senders are in others.
+
+        The fence covers shared memory only. An acquire of all memory would also empty L1.
+        """
+        instructions = (
+            "{ .reg .pred arrived; waiting: "
+            "mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 arrived, [{$r0}], 0, 10000000; "
+            "@!arrived bra waiting; fence.acquire.sync_restrict::shared::cluster.cluster; }"
+        )
+        cute.arch.inline_ptx(instructions, read_only_args=[Uint32(self.arrivals.toint())])

@@ -1,5 +1,7 @@
 """Projections compile without a GPU."""
 
+import re
+
 import pytest
 
 import rope_kernels as rk
@@ -23,3 +25,12 @@ def test_only_a_wide_norm_needs_sm_90():
         rk.NotServedError, match="a projection with a norm over this head_dim needs sm_90 or later, got sm_89"
     ):
         SMALL["prologue"].construct().compile("sm_89")
+
+
+@over("geometry", {name: BRANCHES[name] for name in ("prologue", "1024")})
+def test_sums_from_other_blocks_are_acquired_from_the_cluster(geometry):
+    for artifact in geometry.construct().compile("sm_90a"):
+        after_sending = artifact.ptx.rsplit("st.async", 1)[1]
+        wait, fence, read = re.findall(r"mbarrier\.try_wait\S*|fence\.acquire[^;]*|ld\.shared", after_sending)[:3]
+        assert ".cluster." in wait
+        assert (fence, read) == ("fence.acquire.sync_restrict::shared::cluster.cluster", "ld.shared")
