@@ -126,7 +126,8 @@ class ProjectionSpec(Spec):
 
     def _tiling(self, tokens: int, shape: Shape) -> Tiling:
         outputs, rows = self.outputs, shape.rows
-        lanes = min(1 << (ceil_div(rows, outputs.values) - 1).bit_length(), MAX_THREADS // 2 // MAX_TOKENS)
+        # Rounded down: `splits` counts on these rows, and more would pass the 48 KB of a block's shared memory.
+        lanes = min(1 << (max(1, rows // outputs.values).bit_length() - 1), MAX_THREADS // 2 // MAX_TOKENS)
         lanes = max(lanes, outputs.fewest_lanes)
         repeat, cluster = min(2, ceil_div(lanes * outputs.values, MMA_ROWS)), ceil_div(outputs.summed_lanes, lanes)
         depth = shape.depth if repeat == 1 else 2

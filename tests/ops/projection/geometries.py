@@ -49,6 +49,8 @@ BRANCHES = {
         72, fused(3, 1, 256, rotary_dim=64, mrope_section=[11, 11, 10], mrope_interleaved=True, cache_dtype=BF16)
     ),
     "16": projection(72, fused(5, 2, 16, cache_dtype=torch.float16, dtype=torch.float16)),
+    "130": projection(4096, fused(16, 2, 130, cache_dtype=BF16)),
+    "191/2": projection(520, fused(16, 2, 191, rotary_dim=2, cache_dtype=BF16, qk_norm=False, v_norm=True)),
     "512": projection(72, fused(2, 1, 512, cache_dtype=BF16, v_norm=True)),
     "1024": projection(72, fused(1, 1, 1024, cache_dtype=BF16)),
 }

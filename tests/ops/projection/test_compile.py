@@ -3,14 +3,19 @@
 import re
 
 import pytest
+import torch
 
 import rope_kernels as rk
 from tests.ops.projection.geometries import BRANCHES, MODELS, SMALL
 from tests.ops.test_compile import stack_bytes
+from tests.support.geometries import fused
 from tests.support.parameters import over
+from tests.support.projection_calls import projection
 
 
-@over("geometry", MODELS | {name: BRANCHES[name] for name in ("plain-unaligned", "odd", "mrope", "1024")})
+@over(
+    "geometry", MODELS | {name: BRANCHES[name] for name in ("plain-unaligned", "odd", "mrope", "130", "191/2", "1024")}
+)
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
 def test_it_compiles(geometry, arch):
     for artifact in geometry.construct().compile(arch):
@@ -34,3 +39,14 @@ def test_sums_from_other_blocks_are_acquired_from_the_cluster(geometry):
         wait, fence, read = re.findall(r"mbarrier\.try_wait\S*|fence\.acquire[^;]*|ld\.shared", after_sending)[:3]
         assert ".cluster." in wait
         assert (fence, read) == ("fence.acquire.sync_restrict::shared::cluster.cluster", "ld.shared")
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_every_normed_head_fits_in_a_block(interleaved):
+    """The DSL's CUDA 12 build refuses more than 48 KB of shared memory. A cluster's sums take 1 KB of that."""
+    for head_dim in range(2, 1025):
+        then = fused(16, 2, head_dim, rotary_dim=head_dim // 2 * 2, interleaved=interleaved, cache_dtype=torch.bfloat16)
+        spec = projection(4096, then).construct()._spec(16, False)
+        for tiling in spec.tilings():
+            assert 4 * (spec.tiles(tiling).rows + 4) * tiling.tokens * spec.splits < 47 * 1024, head_dim
+            assert tiling.threads <= 1024, head_dim
