@@ -1,5 +1,6 @@
 """A block's part of the GEMM: a few weight rows times every token, left in shared memory for the epilogue."""
 
+from itertools import chain
 from math import gcd
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from rope_kernels.dsl.fragments import Fragment, floats, fragment
 from rope_kernels.dsl.memory import load, load_once, offset, prefetch_run
 from rope_kernels.dsl.mma import multiply_add
 from rope_kernels.dsl.pdl import Handshake, fence
-from rope_kernels.dsl.select import Condition, both, where
+from rope_kernels.dsl.select import Condition, both, when, where
 from rope_kernels.ops.projection.spec import MMA_ROWS, MMA_TOKENS, RUN_COLUMNS, STEP_COLUMNS, ProjectionSpec
 from rope_kernels.spec import DType, Index
 from rope_kernels.tiling import WARP, ceil_div
@@ -20,6 +21,12 @@ VECTOR, ITEMSIZE = 8, 2
 # Of each row, before the PDL wait. More delays the first loads, where the previous kernel leaves no time for it.
 PREFETCH_BYTES = 512
 HAND_OVER = 1  # a named barrier
+# The tensor cores round toward zero, so terms of one sign lose about 1e-7 of their sum for each MMA. After this many
+# columns that is a fifth of FP16's least step, and the sum is set aside in shared memory, by an FP32 addition.
+CHAIN_COLUMNS = 2**14
+
+# A thread's first row and first token in shared memory, and its split. No other thread writes its places.
+Corner = tuple[Uint32, Uint32, Uint32]
 
 
 class Row(NamedTuple):
@@ -54,6 +61,7 @@ class Product:
         self.spec, self.tiling, self.tiles, self.arguments = spec, tiling, spec.tiles(tiling), arguments
         self.first_lane = Uint32(cute.arch.block_idx()[0]) * tiling.lanes
         self.span = tiling.depth * spec.splits * STEP_COLUMNS
+        self.is_long = spec.in_features > spec.splits * CHAIN_COLUMNS
         # The padding puts the sums that a warp stores together in different banks.
         shape = self.tiles.rows + 4, tiling.tokens, spec.splits
         self.shared = cute.make_tensor(cute.arch.alloc_smem(Float32, cute.size(shape), 16), shape)
@@ -76,12 +84,15 @@ class Product:
 
         # Multiply, in rounds that take as many columns from each split.
         sums = [[_zeros(DType.FP32, 4) for _ in xs] for _ in range(tiling.repeat)]
-        cursors = Cursors(weights + xs)
+        cursors, corner = Cursors(weights + xs), (first_row, 2 * quarter, split)
+        if const_expr(self.is_long):
+            self._store(sums, corner, adding=False)
         for turn in cutlass.range(ceil_div(spec.in_features, self.span), unroll=1):
             self._round(sums, cursors, turn * self.span + column)
+            self._set_aside(sums, corner, turn)
 
         # Hand the sums over. A warp that takes them itself must reach the barrier only once.
-        self._store(sums, first_row, 2 * quarter, split)
+        self._store(sums, corner, adding=self.is_long)
         if const_expr(not tiling.in_turn):
             cute.arch.barrier_arrive(barrier_id=HAND_OVER, number_of_threads=self.tiles.threads)
 
@@ -141,12 +152,25 @@ class Product:
         loader(row.address, vector, self.spec.access, row.exists)
         return vector
 
-    def _store(self, sums: list[list[Fragment]], first_row: Uint32, first_token: Uint32, split: Uint32) -> None:
+    def _set_aside(self, sums: list[list[Fragment]], corner: Corner, turn: Uint32) -> None:
+        """At the end of a chain, which is at the same column in every tiling."""
+
+        def restart() -> None:
+            self._store(sums, corner, adding=True)
+            for each in chain(*sums):
+                each.fill(0.0)
+
+        if self.is_long:
+            when((turn + 1) % (CHAIN_COLUMNS // (self.tiling.depth * STEP_COLUMNS)) == 0, restart)
+
+    def _store(self, sums: list[list[Fragment]], corner: Corner, *, adding: bool) -> None:
+        first_row, first_token, split = corner
         for tile, of_tile in enumerate(sums):
             for eight, each in enumerate(of_tile):
                 for place in range(4):
                     row, token = tile * MMA_ROWS + place // 2 * 8, eight * MMA_TOKENS + place % 2
-                    self.shared[first_row + row, first_token + token, split] = each[place]
+                    at = first_row + row, first_token + token, split
+                    self.shared[at] = self.shared[at] + each[place] if adding else each[place]
 
     def _read(self, lane: Uint32, token: Uint32, split: int) -> list[Float32]:
         count = self.tiles.outputs.values

@@ -55,6 +55,13 @@ BRANCHES = {
     "1024": projection(72, fused(1, 1, 1024, cache_dtype=BF16)),
 }
 
+# Several chains of MMAs in each warp, and then part of one.
+LONG = {
+    "long": projection(2**18 + 520, 37, bias=True),
+    "long-gated": projection(2**18 + 72, activation("silu_and_mul", 24)),
+    "long-prologue": projection(2**16 + 72, fused(1, 1, 1024, cache_dtype=BF16)),
+}
+
 ACTIVATIONS = {
     f"{name}-{len(given)}": projection(72, activation(name, 40, **given)) for name, given in oracle.ACTIVATIONS
 }

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import rope_kernels as rk
-from tests.ops.projection.geometries import BRANCHES, MODELS, SMALL
+from tests.ops.projection.geometries import BRANCHES, LONG, MODELS, SMALL
 from tests.ops.test_compile import stack_bytes
 from tests.support.geometries import fused
 from tests.support.parameters import over
@@ -50,3 +50,13 @@ def test_every_normed_head_fits_in_a_block(interleaved):
         for tiling in spec.tilings():
             assert 4 * (spec.tiles(tiling).rows + 4) * tiling.tokens * spec.splits < 47 * 1024, head_dim
             assert tiling.threads <= 1024, head_dim
+
+
+@over("geometry", LONG)
+def test_a_long_row_sets_its_sums_aside(geometry):
+    """That adds to shared memory, which is otherwise not read until the warps hand over."""
+    for in_features, sets_aside in [(geometry.options["in_features"], True), (2**15, False)]:
+        for artifact in geometry.but(in_features=in_features).construct().compile("sm_90a"):
+            multiplying = re.split(r"\bbar(?:rier)?\.", artifact.ptx.split("mma.sync", 1)[1])[0]
+            assert ("ld.shared" in multiplying) == sets_aside
+            assert stack_bytes(artifact.cubin) == 0

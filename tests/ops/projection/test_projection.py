@@ -6,11 +6,11 @@ import torch
 from hypothesis import assume, given, settings
 
 import rope_kernels as rk
-from tests.ops.projection.geometries import ACTIVATIONS, BRANCHES, MODELS, SMALL
+from tests.ops.projection.geometries import ACTIVATIONS, BRANCHES, LONG, MODELS, SMALL
 from tests.support import strategies
 from tests.support.calls import OUT_OF_PLACE, Layout
 from tests.support.geometries import activation
-from tests.support.memory import assert_same_bits, bits
+from tests.support.memory import assert_same_bits, assert_within_ulps, bits
 from tests.support.parameters import half_dtypes, over
 from tests.support.projection_calls import projection
 from tests.support.schedules import crowded
@@ -70,8 +70,27 @@ def test_it_is_as_close_to_float64_as_torchs_gemm(in_features, dtype, device):
     assert (call.arguments["out"] - exact).norm() <= 1.01 * (theirs - exact).norm()
 
 
+@half_dtypes
+@pytest.mark.parametrize("in_features", [2**17, 2**20 + 8, 2**24])
+def test_a_long_sum_of_positive_terms_is_within_a_rounding(in_features, dtype, device):
+    """Such terms show the tensor cores' rounding toward zero, which cancels between terms of either sign."""
+    op = projection(in_features, 1, dtype=dtype).construct().prepare(device)
+    x, weight = torch.rand(2, 1, in_features, dtype=dtype, device=device) / 16
+    out = x.new_empty(1, 1)
+    op.execute(x, weight, out=out)
+    assert_within_ulps(out, x.double() @ weight.double().T)
+
+
 @pytest.mark.gpu
-@over("geometry", MODELS | {name: BRANCHES[name].but(in_features=2056) for name in ("72", "mrope", "512")})
+@over("geometry", LONG)
+def test_a_long_row_counts_each_column_once(geometry):
+    op = geometry.construct().prepare()
+    for tokens in (1, 9, 32):
+        geometry.call(tokens, "cuda", op=op).check()
+
+
+@pytest.mark.gpu
+@over("geometry", MODELS | LONG | {name: BRANCHES[name].but(in_features=2056) for name in ("72", "mrope", "512")})
 def test_no_bit_depends_on_the_batch_or_the_run(geometry):
     call = geometry.call(32, "cuda")
     roughen(call)
