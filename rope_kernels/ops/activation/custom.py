@@ -20,6 +20,22 @@ OneCall = Callable[..., Any]
 _definitions: "WeakValueDictionary[str, Definition]" = WeakValueDictionary()
 
 
+class KeyedDefinition(Definition):
+    """It enters itself in `_definitions`. So does a copy, as when cloudpickle takes one to another process."""
+
+    def __init__(self, function: Callable[..., Any], alternating: bool) -> None:
+        super().__init__(function, alternating)
+        self._register()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._register()
+
+    def _register(self) -> None:
+        self.key = uuid.uuid4().hex
+        _definitions[self.key] = self
+
+
 @overload
 def activation(formula: Callable[..., Any], *, alternating: bool = False) -> OneCall: ...
 @overload
@@ -45,8 +61,7 @@ def activation(formula: Callable[..., Any] | None = None, *, alternating: bool =
     """
     if formula is None:
         return functools.partial(activation, alternating=alternating)
-    key = uuid.uuid4().hex
-    definition = _definitions[key] = Definition(formula, alternating)
+    definition = KeyedDefinition(formula, alternating)
     gated = definition.gating != "plain"
     # A formula may have a `scale` of its own. Then only the op can take a format's.
     shared = tuple(name for name in QUANTIZE_KEYWORDS if name not in definition.defaults)
@@ -62,7 +77,7 @@ def activation(formula: Callable[..., Any] | None = None, *, alternating: bool =
     ) -> Any:
         more = {name: parameters.pop(name) for name in shared if name in parameters} if parameters else None
         values = tracing.specialized([*parameters.values()]) if tracing.is_compiling() else parameters.values()
-        options = _described(key, " ".join(parameters), *values), round_activation, pdl
+        options = _described(definition.key, " ".join(parameters), *values), round_activation, pdl
         return activate(x, up, out, gated, options, more)
 
     for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):

@@ -4,6 +4,8 @@ import inspect
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from math import copysign, inf
+from numbers import Integral
 from typing import Any, Literal
 
 from rope_kernels.checks.options import finite, flag
@@ -12,8 +14,16 @@ Gating = Literal["plain", "halves", "alternating"]
 # An integer is an input or an earlier step, by its number. A constant is spelled out, since 1.0 would equal 1.
 Operand = int | str
 
-OPERATORS = ("add", "sub", "mul", "truediv", "neg", "lt", "le", "gt", "ge")
+COMPARISONS = ("lt", "le", "gt", "ge")
+OPERATORS = ("add", "sub", "mul", "truediv", "neg", *COMPARISONS)
+# They do no arithmetic, so a constant past FP32's range can stand for infinity in them.
+CHOICES = ("minimum", "maximum", *COMPARISONS)
 RESERVED = ("name", "width", "round_activation", "quantize", "masked", "dtype", "alignment", "pdl", "x", "up", "out")
+
+# FP32's largest value, and the least that rounds to infinity.
+FP32_MAX, FP32_OVERFLOW = 2.0**128 - 2.0**104, 2.0**128 - 2.0**103
+# The kernel multiplies a slope by log2(e).
+MAX_SLOPE = 1e38
 
 
 @dataclass(frozen=True)
@@ -35,7 +45,7 @@ class Formula:
         values = list(inputs)
 
         def value(operand: Operand) -> Any:
-            return values[operand] if isinstance(operand, int) else backend.constant(float(operand))
+            return values[operand] if isinstance(operand, int) else backend.constant(_in_range(float(operand)))
 
         for name, *operands in self.steps:
             if name == "sigmoid":  # its slope stays a number, to fold into the exponential's own factor
@@ -43,6 +53,11 @@ class Formula:
             else:
                 values.append(getattr(operator if name in OPERATORS else backend, name)(*map(value, operands)))
         return list(map(value, self.results))
+
+
+def _in_range(number: float) -> float:
+    """A number past FP32's range as it would round, since torch refuses to convert it."""
+    return copysign(min(abs(number), FP32_MAX) if abs(number) < FP32_OVERFLOW else inf, number)
 
 
 def _operator(name: str, *, reflected: bool = False) -> Callable[["Value", "Number"], "Value"]:
@@ -90,7 +105,9 @@ class Math:
     reciprocal, normal_cdf = _primitive("reciprocal"), _primitive("normal_cdf")
 
     def sigmoid(self, x: Number, slope: float = 1.0) -> Value:
-        return self._step("sigmoid", x, finite("slope", slope))
+        if abs(finite("slope", slope)) > MAX_SLOPE:
+            raise ValueError(f"slope must be from {-MAX_SLOPE} to {MAX_SLOPE}, got {slope}")
+        return self._step("sigmoid", x, slope)
 
     def fma(self, a: Number, b: Number, c: Number) -> Value:
         return self._step("fma", a, b, c)
@@ -110,11 +127,15 @@ class Math:
         return self._record(("where", condition.number, self._operand(if_true), self._operand(if_false)))
 
     def _step(self, name: str, *operands: Number) -> Value:
-        return self._record((name, *map(self._operand, operands)))
+        step = name, *map(self._operand, operands)
+        for constant in (each for each in step[1:] if isinstance(each, str) and name not in CHOICES):
+            if abs(float(constant)) >= FP32_OVERFLOW:
+                raise ValueError(f"a constant in a formula's arithmetic must be within FP32's range, got {constant}")
+        return self._record(step)
 
     def _record(self, step: tuple[Any, ...]) -> Value:
         self._steps.append(step)
-        return Value(self, self._inputs + len(self._steps) - 1, step[0] in ("lt", "le", "gt", "ge"))
+        return Value(self, self._inputs + len(self._steps) - 1, step[0] in COMPARISONS)
 
     def _operand(self, value: object) -> Operand:
         if not isinstance(value, Value):
@@ -163,6 +184,8 @@ class Definition:
                 checked[key] = None if value is None and default is None else finite(key, value)
                 if value and not 1e-37 < abs(value) < 1e37:
                     raise ValueError(f"{key} must be within FP32's range, got {value}")
+                if isinstance(value, Integral) and not isinstance(default, float):  # it may count something
+                    checked[key] = int(value)
         return checked
 
     def formula(self, parameters: Mapping[str, Any]) -> Formula:

@@ -1,8 +1,10 @@
 """`@rk.activation`."""
 
+import gc
 import math
 import pickle
 
+import cloudpickle
 import pytest
 import torch
 from torch.nn.functional import silu
@@ -10,6 +12,7 @@ from torch.nn.functional import silu
 import rope_kernels as rk
 from tests.support.memory import assert_same_bits, assert_within_ulps
 from tests.support.parameters import every_dtype, over
+from tests.support.processes import run_python
 
 pytestmark = pytest.mark.filterwarnings("error:rope_kernels")
 
@@ -118,6 +121,61 @@ def test_its_op_copies_without_the_users_code():
         assert_same_bits(out, 4 * x)
 
 
+@pytest.mark.usefixtures("fresh_dynamo")
+def test_an_integer_parameter_can_count(device):
+    @rk.activation
+    def doubled(m, x, *, n=3, shift=None, factor=1.0):
+        assert isinstance(factor, float)
+        for _ in range(n):
+            x = x + x
+        return x * factor if shift is None else x * (1 << shift)
+
+    x = torch.randn(2, 8, device=device)
+    assert_same_bits(doubled(x), 8 * x)
+    assert_same_bits(doubled(x, n=1, factor=2), 4 * x)
+    assert_same_bits(doubled(x, shift=2), 32 * x)
+    compiled = torch.compile(lambda x, n: doubled(x, n=n), fullgraph=True, backend="aot_eager")
+    for n in (1, 2, 4):
+        assert_same_bits(compiled(x, n), 2**n * x)
+    assert rk.ActivationForward(doubled, width=8, n=2).compile("sm_90a")
+
+
+def test_an_integer_default_admits_a_fraction():
+    assert rk.activation(lambda m, x, *, factor=2: x * factor)(torch.ones(1), factor=0.5).item() == 0.5
+
+
+@pytest.mark.filterwarnings("error:(?s).*Float32")
+def test_a_bound_past_fp32s_range_is_infinite(device):
+    x = torch.tensor([-math.inf, -3e38, 1, 3e38, math.inf], device=device)
+    for formula, expected in [
+        (lambda m, x: m.clamp(x, -1e39, 1e39), x),
+        (lambda m, x: m.where(x < 1e300, x, -1e39), torch.where(x == math.inf, -x, x)),
+        (lambda m, x: m.minimum(x, 3.4028235e38), x.clamp(max=torch.finfo(x.dtype).max)),
+    ]:
+        function = rk.activation(formula)
+        assert_same_bits(function(x), expected)
+        assert rk.ActivationForward(function, width=4).compile("sm_90a")
+
+
+RECEIVER = """
+import pickle, sys, torch
+function, x = pickle.loads(bytes.fromhex(sys.argv[1])), torch.ones(1, device=sys.argv[2])
+print(function(x).item(), torch.compile(lambda x: function(x), fullgraph=True, backend="eager")(x).item())
+"""
+
+
+def test_cloudpickle_takes_it_to_another_process(device):
+    assert run_python("-c", RECEIVER, cloudpickle.dumps(scaled(4.0)).hex(), device).split() == ["4.0", "4.0"]
+
+
+@pytest.mark.parametrize("survivor", [0, 1])
+def test_a_function_and_its_copy_outlive_each_other(survivor):
+    function = scaled(4.0)
+    function = [function, pickle.loads(cloudpickle.dumps(function))][survivor]
+    gc.collect()
+    assert function(torch.ones(1)).item() == 4
+
+
 @pytest.mark.parametrize(
     ("formula", "options", "error", "message"),
     [
@@ -130,6 +188,9 @@ def test_its_op_copies_without_the_users_code():
         (lambda m, x: x * (x > 0), {}, TypeError, "m.where alone"),
         (lambda m, x: m.where(x, 1, 2), {}, TypeError, "takes a comparison"),
         (lambda m, x: x + math.inf, {}, ValueError, "must be finite"),
+        (lambda m, x: x * 1e39, {}, ValueError, r"within FP32's range, got 1e\+39"),
+        (lambda m, x: m.fma(x, 2, -(10**39)), {}, ValueError, "within FP32's range"),
+        (lambda m, x: m.sigmoid(x, 3e38), {}, ValueError, "slope must be from"),
         (lambda m, x: (x, x), {}, TypeError, "must return a value"),
         (lambda m, x: None, {}, TypeError, "must return a value"),
         (lambda m, x, *, cap: x, {}, TypeError, "needs the parameter cap"),
