@@ -194,6 +194,7 @@ class Quantizer(NamedTuple):
     Attributes:
         group: The values that share a scale, or None for a whole row.
         floor: The least that a group's largest magnitude counts as.
+        as_bytes: The call has uint8 scales, where the format's own are FP32 powers of two.
     """
 
     kind: Literal["static", "fp8", "mxfp4", "nvfp4"]
@@ -201,6 +202,7 @@ class Quantizer(NamedTuple):
     power_of_two: bool = False
     floor: float = 0.0
     layout: Layout = "rows"
+    as_bytes: bool = False
 
     @property
     def is_fp4(self) -> bool:
@@ -229,7 +231,12 @@ class Quantizer(NamedTuple):
 
     @property
     def has_byte_scales(self) -> bool:
-        return self.is_fp4 or self.layout in ("packed", "tiled")
+        return self.is_fp4 or self.as_bytes or self.layout in ("packed", "tiled")
+
+    @property
+    def has_byte_option(self) -> bool:
+        """Whether a call may choose `as_bytes`."""
+        return self.power_of_two and not self.has_byte_scales
 
     @property
     def is_column_major(self) -> bool:

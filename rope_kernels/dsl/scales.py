@@ -25,10 +25,11 @@ class ScaleRow:
     def address(self, column: Index) -> Index:
         layout, (start, stride), row = self.quantizer.layout, self.scales, self.row
         group = column // self.group if self.quantizer.group else 0
+        itemsize = 1 if self.quantizer.has_byte_scales else 4
         if layout == "rows":
-            return offset(start, (row, stride), (group, 1 if self.quantizer.has_byte_scales else 4))
+            return offset(start, (row, stride), (group, itemsize))
         if layout == "columns":
-            return offset(start, (row, 4), (group, stride))
+            return offset(start, (row, itemsize), (group, stride))
         if layout == "packed":
             return offset(start, (row, 4), (group // 4, stride), (group % 4, 1))
         within = Uint32(row) % 32 * 16 + Uint32(row) // 32 % 4 * 4 + group % 4

@@ -15,7 +15,6 @@ from rope_kernels.quantization.forms import require_dtype, require_scale_shape
 from rope_kernels.spec import Layout, Quantizer
 
 MAX_TOKEN_WIDTH = 2**16
-FP4_LAYOUTS: tuple[Layout, ...] = ("rows", "packed", "tiled")
 
 
 class Format(ABC):
@@ -68,7 +67,7 @@ class Format(ABC):
         if codes.dim() == 3 and isinstance(scales, Tensor) and scales.dim() == 2:
             return torch.unflatten(self.dequantize(codes.flatten(1), scales, scale), 1, (codes.shape[1], -1))
         shape = (*codes.shape[:-1], *(width * (1 + self._quantizer().is_fp4) for width in codes.shape[-1:]))
-        quantizer = self._for_shape("codes", shape)
+        quantizer = layouts.for_scales(self._for_shape("codes", shape), scales)
         self._require_scale(scale, codes)
         if not quantizer.has_scales:
             if scales is not None:
@@ -129,6 +128,7 @@ class FP8(Format):
         power_of_two: Round each scale up to a power of two, as UE8M0 is.
         floor: The least that a group's largest magnitude counts as, from 1e-30 to 1e30.
         layout: `"rows"` or `"columns"` for FP32 scales. With `power_of_two`, `"packed"` or `"tiled"` for bytes.
+            The first two then hold bytes too, in a call whose `scales_out` is uint8.
 
     Examples:
         >>> codes, scales = rk.FP8(128, layout="columns").allocate((6, 512), "cpu")
@@ -163,7 +163,7 @@ class MXFP4(Format):
     """E2M1 codes, two a byte, with a UE8M0 scale for each 32.
 
     Attributes:
-        layout: `"rows"`, `"packed"` or `"tiled"`.
+        layout: `"rows"`, `"columns"`, `"packed"` or `"tiled"`.
 
     Examples:
         >>> [tensor.shape for tensor in rk.MXFP4().quantize(torch.randn(3, 64))]
@@ -173,7 +173,7 @@ class MXFP4(Format):
     layout: Layout = "rows"
 
     def __post_init__(self) -> None:
-        one_of("layout", self.layout, FP4_LAYOUTS)
+        one_of("layout", self.layout, get_args(Layout))
 
     def _quantizer(self) -> Quantizer:
         return Quantizer("mxfp4", 32, True, 6 * 2.0**-126, self.layout)
@@ -184,7 +184,7 @@ class NVFP4(Format):
     """E2M1 codes, two a byte, with an E4M3 scale for each 16 and one `scale` over all: y ≈ code × scales × `scale`.
 
     Attributes:
-        layout: `"rows"`, `"packed"` or `"tiled"`.
+        layout: `"rows"`, `"columns"`, `"packed"` or `"tiled"`.
 
     Examples:
         >>> codes, scales = rk.NVFP4().quantize(torch.full((1, 16), 3.0), torch.tensor([0.25]))
@@ -195,7 +195,7 @@ class NVFP4(Format):
     layout: Layout = "rows"
 
     def __post_init__(self) -> None:
-        one_of("layout", self.layout, FP4_LAYOUTS)
+        one_of("layout", self.layout, get_args(Layout))
 
     def _quantizer(self) -> Quantizer:
         return Quantizer("nvfp4", 16, layout=self.layout)
@@ -216,7 +216,7 @@ def require_format(quantize: object) -> Format:
 
 def spelled(quantize: Format | None) -> tuple[Any, ...]:
     """As five plain values, which torch.compile can guard on and write into a graph."""
-    return (None,) * 5 if quantize is None else tuple(require_format(quantize)._quantizer())
+    return (None,) * 5 if quantize is None else tuple(require_format(quantize)._quantizer())[:5]
 
 
 def unspelled(kind: str | None, group: int | None, power_of_two: bool, floor: float, layout: Layout) -> Format | None:

@@ -110,6 +110,7 @@ def require_codes(quantizer: Quantizer | None, out: View, values: Sequence[Index
 
 def require_quantized(quantizer: Quantizer | None, views: Any, values: Sequence[Index], *, kept: bool = True) -> None:
     """All that a function checks of `scales_out` and `scale`, for values of that shape."""
+    quantizer = quantizer and layouts.for_scales(quantizer, views.scales_out)
     for name, form in scale_forms(quantizer, 0, kept=kept).items():
         view = getattr(views, name)
         if view and form.refused:

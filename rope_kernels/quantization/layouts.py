@@ -22,6 +22,15 @@ def scales_dtype(quantizer: Quantizer) -> torch.dtype:
     return torch.int32 if quantizer.layout == "packed" else torch.uint8 if quantizer.has_byte_scales else torch.float32
 
 
+def are_bytes(scales: object) -> bool:
+    """Of a call's tensor or its view, before any check."""
+    return getattr(scales, "dtype", None) == torch.uint8
+
+
+def for_scales(quantizer: Quantizer, scales: object) -> Quantizer:
+    return quantizer._replace(as_bytes=True) if quantizer.has_byte_option and are_bytes(scales) else quantizer
+
+
 def scales_shape(quantizer: Quantizer, values: Sequence[Index]) -> tuple[Index, ...]:
     *experts, rows, width = values
     groups = quantizer.groups(width)
@@ -39,7 +48,7 @@ def new_scales(quantizer: Quantizer, values: Sequence[int], device: Any, *, zero
     if not quantizer.is_column_major:
         return new(shape, dtype=dtype, device=device)
     *experts, rows, columns = shape
-    padded = new((*experts, columns, _rounded_up(rows, 4)), dtype=dtype, device=device).mT
+    padded = new((*experts, columns, _rounded_up(rows, 16 // dtype.itemsize)), dtype=dtype, device=device).mT
     return padded.as_strided([*shape], padded.stride())  # a slice would guard on whether it cuts any row off
 
 

@@ -10,6 +10,7 @@ def quantize_into(
     quantizer: Quantizer, y: Tensor, out: Tensor, scales_out: Tensor | None, scale: Tensor | None, *, padding: bool
 ) -> None:
     """`padding` says whether the rows of tiled scales past those of `y` are zeroed."""
+    quantizer = layouts.for_scales(quantizer, scales_out)
     codes, stored = arithmetic.encode(quantizer, y, scale)
     out.copy_(codes.view(out.shape))
     if scales_out is not None and stored is not None:

@@ -80,8 +80,8 @@ FORMATS = {
     "fp8-64-powers": rk.FP8(64, power_of_two=True, floor=1e-4, layout="columns"),
     "mxfp8": MXFP8,
     "per-token": rk.FP8(None),
-    **{f"mxfp4-{layout}": rk.MXFP4(layout=layout) for layout in ("rows", "packed", "tiled")},
-    **{f"nvfp4-{layout}": rk.NVFP4(layout=layout) for layout in ("rows", "packed", "tiled")},
+    **{f"mxfp4-{layout}": rk.MXFP4(layout=layout) for layout in ("rows", "columns", "packed", "tiled")},
+    **{f"nvfp4-{layout}": rk.NVFP4(layout=layout) for layout in ("rows", "columns", "packed", "tiled")},
 }
 
 EVERY_OP = {

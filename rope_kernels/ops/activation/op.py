@@ -19,6 +19,8 @@ from rope_kernels.runtime.devices import Stream
 from rope_kernels.runtime.forward import Forward
 
 MAX_WIDTH = 2**30
+# The bits of a mode: the call has `up`, and it chooses bytes for its scales.
+SEPARATE, AS_BYTES = 1, 2
 
 
 class ActivationForward(Forward):
@@ -130,14 +132,18 @@ class ActivationForward(Forward):
         own = {name: getattr(self, f"_{name}") for name in ("width", "round_activation", "quantize", "masked")}
         return {"name": self._custom, **own} if self._custom else {"name": self._name, **own, **dict(self._parameters)}
 
-    def _modes(self) -> tuple[bool, ...]:
-        """Whether the call has `up`."""
-        return (False,) if self._formula().gating == "plain" else (False, True)
+    def _modes(self) -> list[int]:
+        has_byte_option = bool(self._quantize and self._quantize._quantizer().has_byte_option)
+        allowed = SEPARATE * (self._formula().gating != "plain") | AS_BYTES * has_byte_option
+        return [mode for mode in range(allowed + 1) if mode & allowed == mode]
 
-    def _mode(self, given: Mapping[str, Any]) -> bool:
-        return "up" in given
+    def _mode(self, given: Mapping[str, Any]) -> int:
+        """Of those that the op has, so that the checks name a tensor that it does not take."""
+        wanted = SEPARATE * ("up" in given) | AS_BYTES * layouts.are_bytes(given.get("scales_out"))
+        allowed: int = max(self._declarations)
+        return wanted & allowed
 
-    def _tensors(self, mode: bool) -> Mapping[str, Form]:
+    def _tensors(self, mode: int) -> Mapping[str, Form]:
         spec = self._spec(self._alignment, mode)
         row = self._rows(self._dtype, self._width, spec.widest_vector)
         out = row.output("x", "up")
@@ -158,16 +164,16 @@ class ActivationForward(Forward):
             return ExpertRows(dtype, width, vector=vector)
         return Table(dtype, "tokens", width, vector=vector) if self._quantize else Rows(dtype, width, vector=vector)
 
-    def _spec(self, access: int, mode: bool) -> ActivationSpec:
+    def _spec(self, access: int, mode: int) -> ActivationSpec:
         formula = self._formula()
         return ActivationSpec(
             STORAGE_TYPES[self._dtype],
             access,
             formula,
-            "separate" if mode else formula.gating,
+            "separate" if mode & SEPARATE else formula.gating,
             self._width,
             self._round_activation,
-            self._quantize._quantizer() if self._quantize else None,
+            self._quantize._quantizer()._replace(as_bytes=bool(mode & AS_BYTES)) if self._quantize else None,
             self._masked,
         )
 

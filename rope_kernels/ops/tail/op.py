@@ -18,7 +18,7 @@ from rope_kernels.quantization import layouts
 from rope_kernels.quantization.formats import Format, checked_format
 from rope_kernels.quantization.forms import codes_form, scale_forms
 from rope_kernels.runtime.devices import Stream
-from rope_kernels.spec import Angles, DType, FmaOrder
+from rope_kernels.spec import Angles, DType, FmaOrder, Quantizer
 from rope_kernels.tables.frequencies import Frequencies
 
 
@@ -142,21 +142,29 @@ class TailRoPEForward(RotaryForward):
         return options | {"quantize": self._quantize, "round_trip": self._round_trip}
 
     def _modes(self) -> tuple[bool, ...]:
-        """A quantizer changes the whole head, so being in place saves it nothing."""
-        return (False,) if self._quantize else super()._modes()
+        """A quantizer gains nothing by being in place. Its mode is whether the call chooses bytes for its scales."""
+        if not self._quantize:
+            return super()._modes()
+        return (False, True) if self._quantize._quantizer().has_byte_option and not self._round_trip else (False,)
+
+    def _mode(self, given: Mapping[str, Any]) -> bool:
+        return layouts.are_bytes(given.get("scales_out")) if self._quantize else super()._mode(given)
+
+    def _quantizer(self, mode: bool) -> Quantizer | None:
+        return self._quantize._quantizer()._replace(as_bytes=mode) if self._quantize else None
 
     def _spec(self, access: int, mode: bool) -> RopeSpec:
-        rope = vars(super()._spec(access, mode))
-        if self._quantize:
-            return QuantizedTailSpec(**rope, quantizer=self._quantize._quantizer(), round_trip=self._round_trip)
-        return TailSpec(**rope)
+        if quantizer := self._quantizer(mode):
+            rope = vars(super()._spec(access, False))
+            return QuantizedTailSpec(**rope, quantizer=quantizer, round_trip=self._round_trip)
+        return TailSpec(**vars(super()._spec(access, mode)))
 
     def _reference(self, tensors: Any) -> None:
         reference.run(self._widest, tensors)
 
     def _tensors(self, mode: bool) -> Mapping[str, Form]:
         x, pairs = self._heads(self._q_heads, role="q"), self._rotation.pairs
-        quantizer, head_dim = self._quantize._quantizer() if self._quantize else None, self._rotation.head_dim
+        quantizer, head_dim = self._quantizer(mode), self._rotation.head_dim
         out: Form = x.output("x", role="q_out")
         if quantizer and not self._round_trip:
             codes = Heads(layouts.codes_dtype(quantizer), self._q_heads, quantizer.code_bytes(head_dim), role="q_out")
