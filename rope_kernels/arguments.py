@@ -12,19 +12,19 @@ from rope_kernels.spec import Index
 Parameters = tuple[tuple[str, Any], ...]
 
 
-class Rows(NamedTuple):
+class RowsArg(NamedTuple):
     address: Index
     row_stride: Index
     rows: Index
 
 
-class Heads(NamedTuple):
+class HeadsArg(NamedTuple):
     address: Index
     token_stride: Index
     head_stride: Index
 
 
-class Batches(NamedTuple):
+class BatchesArg(NamedTuple):
     """Heads whose tokens come in sequences of `length`."""
 
     address: Index
@@ -34,14 +34,14 @@ class Batches(NamedTuple):
     length: Index
 
 
-class Indices(NamedTuple):
+class IndicesArg(NamedTuple):
     address: Index
     token_stride: Index
     axis_stride: Index
     itemsize: Index
 
 
-class CountedIndices(NamedTuple):
+class CountedIndicesArg(NamedTuple):
     """Indices of the first `length` tokens alone."""
 
     address: Index
@@ -50,32 +50,32 @@ class CountedIndices(NamedTuple):
     itemsize: Index
 
 
-class Pages(NamedTuple):
-    """`per_slot` is 1 / `page_size` in units of 2⁻³², rounded down and below 1."""
+class PagesArg(NamedTuple):
+    """`page_size_reciprocal` is 1 / `page_size` in units of 2⁻³², rounded down and below 1."""
 
     address: Index
     page_stride: Index
     row_stride: Index
     head_stride: Index
     page_size: Index
-    per_slot: Index
+    page_size_reciprocal: Index
     slots: Index
 
 
-class RowPages(NamedTuple):
+class RowPagesArg(NamedTuple):
     address: Index
     page_stride: Index
     row_stride: Index
     page_size: Index
-    per_slot: Index
+    page_size_reciprocal: Index
     slots: Index
 
 
-class Dense(NamedTuple):
+class DenseArg(NamedTuple):
     address: Index
 
 
-class Scales(NamedTuple):
+class ScalesArg(NamedTuple):
     """One value for each `group` neighbouring heads."""
 
     address: Index
@@ -83,14 +83,14 @@ class Scales(NamedTuple):
     group: Index
 
 
-class GroupScales(NamedTuple):
+class GroupScalesArg(NamedTuple):
     """`stride` is between rows, or between columns in a column-major layout."""
 
     address: Index
     stride: Index
 
 
-class Experts(NamedTuple):
+class ExpertsArg(NamedTuple):
     """Rows, or their scales, for each expert."""
 
     address: Index
@@ -98,12 +98,12 @@ class Experts(NamedTuple):
     expert_stride: Index
 
 
-class ExpertScale(NamedTuple):
+class ExpertScaleArg(NamedTuple):
     address: Index
     expert_stride: Index
 
 
-class Counts(NamedTuple):
+class CountsArg(NamedTuple):
     """How many of its `rows` each expert uses."""
 
     address: Index

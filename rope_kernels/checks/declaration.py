@@ -10,7 +10,7 @@ import torch
 from rope_kernels import arguments
 from rope_kernels.checks.errors import AlignmentError
 from rope_kernels.checks.symbols import concrete
-from rope_kernels.checks.tensors import Form, Sizes
+from rope_kernels.checks.tensors import Sizes, TensorSpec
 from rope_kernels.checks.views import View, require_tensor
 from rope_kernels.spec import Index
 
@@ -30,37 +30,39 @@ class Declaration:
         outputs: For each output, the inputs that it may be.
     """
 
-    def __init__(self, forms: Mapping[str, Form]) -> None:
-        self.forms = {name: replace(form, role=form.role or name) for name, form in forms.items()}
-        self.outputs = {name: form.replaces for name, form in forms.items() if form.written}
-        self.ignored = [name for name, form in forms.items() if form.ignored]
+    def __init__(self, tensor_specs: Mapping[str, TensorSpec]) -> None:
+        self.tensor_specs = {
+            name: replace(declared, role=declared.role or name) for name, declared in tensor_specs.items()
+        }
+        self.outputs = {name: declared.replaces for name, declared in tensor_specs.items() if declared.written}
+        self.ignored = [name for name, declared in tensor_specs.items() if declared.ignored]
 
     def parameters(self, unused: set[str]) -> arguments.Parameters:
-        records = {form.role: form.record for form in self.forms.values()}
+        records = {declared.role: declared.record for declared in self.tensor_specs.values()}
         return tuple((role, record) for role, record in records.items() if role not in unused)
 
     def by_role(self, tensors: Mapping[str, Any]) -> SimpleNamespace:
         """What the torch backend reads: every role, with None for those that are not given."""
-        given = {self.forms[name].role: tensor for name, tensor in tensors.items() if tensor is not None}
-        return SimpleNamespace(**dict.fromkeys(form.role for form in self.forms.values()) | given)
+        given = {self.tensor_specs[name].role: tensor for name, tensor in tensors.items() if tensor is not None}
+        return SimpleNamespace(**dict.fromkeys(declared.role for declared in self.tensor_specs.values()) | given)
 
     def check(self, views: Mapping[str, View], device: torch.device, alignment: int) -> CheckedCall:
         """All but overlap, which is `require_separate`'s to check."""
         sizes: Sizes = {}
         records = {}
-        for name, form in self.forms.items():
-            if name in views and form.refused:
-                raise ValueError(f"{name} must be None when {form.refused}, got a Tensor")
+        for name, declared in self.tensor_specs.items():
+            if name in views and declared.refused:
+                raise ValueError(f"{name} must be None when {declared.refused}, got a Tensor")
             if name in views:
-                records[form.role] = form.words(views[name], sizes, device, alignment)
-            elif not (form.optional or form.refused or form.ignored):
+                records[declared.role] = declared.words(views[name], sizes, device, alignment)
+            elif not (declared.optional or declared.refused or declared.ignored):
                 require_tensor(name, None)
         if sizes["tokens"]:
             for name, view in views.items():
-                form = self.forms[name]
-                needed = form.alignment(view, alignment)
+                declared = self.tensor_specs[name]
+                needed = declared.alignment(view, alignment)
                 if view.end is not None and view.address % needed:
                     raise AlignmentError.of(
-                        f"the address of {view.name}", needed, concrete(view.address), form.narrowing
+                        f"the address of {view.name}", needed, concrete(view.address), declared.narrowing
                     )
         return CheckedCall(sizes["tokens"], views, records)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rope_kernels.checks.errors import ShapeError
-from rope_kernels.checks.symbols import all_of, any_of, called, concrete
+from rope_kernels.checks.symbols import all_of, any_of, concrete, opaque_call
 from rope_kernels.spec import Index
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def are_apart(first: "View", second: "View") -> Index:
         yield second.end <= first.address
         yield from _interleavings(first, second)
         distance, itemsizes = second.address - first.address, (first.dtype.itemsize, second.dtype.itemsize)
-        yield called(share_no_byte, first.axes, second.axes, itemsizes, distance)
+        yield opaque_call(share_no_byte, first.axes, second.axes, itemsizes, distance)
 
     return any_of(reasons())
 
@@ -73,7 +73,7 @@ def is_injective(axes: Axes, itemsize: int) -> Index:
             nested.append(any_of([stride >= span, size == 1]))
             span = span + (size - 1) * stride
         yield all_of(nested)
-        yield called(_search_itself, axes, itemsize)
+        yield opaque_call(_search_itself, axes, itemsize)
 
     return any_of(reasons())
 

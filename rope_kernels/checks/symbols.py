@@ -31,11 +31,11 @@ class Transcript:
         """`source` must be an atom of Python's grammar, such as a name, a call or anything in brackets."""
         return Symbol(self, value, {source: 1}, 0)
 
-    def spell(self, value: object) -> str:
+    def source_of(self, value: object) -> str:
         if isinstance(value, Symbol):
             return value.source
         if type(value) is tuple:
-            return f"({''.join(f'{self.spell(each)}, ' for each in value)})"
+            return f"({''.join(f'{self.source_of(each)}, ' for each in value)})"
         if value is None or type(value) in (int, bool):
             return repr(value)
         name = f"c{len(self.objects)}"
@@ -48,10 +48,10 @@ def _operator(sign: str, compute: Callable[[int, int], int], *, reflected: bool 
         if not isinstance(other, int | Symbol):
             return NotImplemented
         left, right = (other, self) if reflected else (self, other)
-        value, spell = compute(concrete(left), concrete(right)), self.transcript.spell
+        value, source_of = compute(concrete(left), concrete(right)), self.transcript.source_of
         if isinstance(value, bool) and isinstance(left - right, int):
             return value
-        return self.transcript.symbol(f"(({spell(left)}) {sign} ({spell(right)}))", value)
+        return self.transcript.symbol(f"(({source_of(left)}) {sign} ({source_of(right)}))", value)
 
     return apply
 
@@ -112,7 +112,7 @@ def concrete(value: Any) -> Any:
     return value.value if isinstance(value, Symbol) else value
 
 
-def kept(value: Index) -> Index:
+def computed_once(value: Index) -> Index:
     """The same value, computed once for all its uses."""
     if not isinstance(value, Symbol):
         return value
@@ -128,13 +128,13 @@ def all_of(conditions: Iterable[Index]) -> Index:
     return _joined(conditions, "and", decisive=False)
 
 
-def called(function: Callable[..., int], *arguments: Any) -> Index:
+def opaque_call(function: Callable[..., int], *arguments: Any) -> Index:
     """A call that a transcript makes again, and does not look into. The arguments are integers or tuples of them."""
     value, symbols = function(*concrete(arguments)), _symbols(arguments)
     if not symbols:
         return value
     transcript = symbols[0].transcript
-    return transcript.symbol(transcript.spell(function) + transcript.spell(arguments), value)
+    return transcript.symbol(transcript.source_of(function) + transcript.source_of(arguments), value)
 
 
 def _symbols(value: object) -> list[Symbol]:

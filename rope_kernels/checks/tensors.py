@@ -26,7 +26,7 @@ Sizes = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Form(ABC):
+class TensorSpec(ABC):
     """What one tensor must be.
 
     Attributes:
@@ -58,7 +58,7 @@ class Form(ABC):
     hint: str = ""
 
     def output(self, *replaces: str, **changes: Any) -> Self:
-        """An output of this form, which may be exactly one of the named inputs."""
+        """An output like this tensor, which may be exactly one of the named inputs."""
         return replace(self, written=True, replaces=replaces, **changes)
 
     def only_if(self, wanted: object, otherwise: str) -> Self:
@@ -100,10 +100,10 @@ class Form(ABC):
 
 
 @dataclass(frozen=True)
-class Heads(Form):
+class Heads(TensorSpec):
     """`[tokens, heads, head_dim]` or `[tokens, heads * head_dim]`, with any token and head strides."""
 
-    record = arguments.Heads
+    record = arguments.HeadsArg
     heads: int
     head_dim: int
 
@@ -115,10 +115,10 @@ class Heads(Form):
 
 
 @dataclass(frozen=True)
-class Batches(Form):
+class Batches(TensorSpec):
     """`[batch, length, heads, head_dim]` with any strides. With `shared`, a batch of 1 stands for every sequence."""
 
-    record = arguments.Batches
+    record = arguments.BatchesArg
     heads: int
     head_dim: int
     shared: bool = False
@@ -131,10 +131,10 @@ class Batches(Form):
 
 
 @dataclass(frozen=True)
-class Rows(Form):
+class Rows(TensorSpec):
     """`[..., width]`, with one stride between all its rows. Each row is a token."""
 
-    record = arguments.Rows
+    record = arguments.RowsArg
     width: int
 
     def describe(self, view: View, sizes: Sizes) -> Sequence[Index]:
@@ -144,10 +144,10 @@ class Rows(Form):
 
 
 @dataclass(frozen=True)
-class Table(Form):
+class Table(TensorSpec):
     """`[rows, width]`, where `rows` names the axis."""
 
-    record = arguments.Rows
+    record = arguments.RowsArg
     rows: str
     width: int
 
@@ -159,10 +159,10 @@ class Table(Form):
 
 
 @dataclass(frozen=True)
-class Matrix(Form):
+class Matrix(TensorSpec):
     """`[rows, width]`, with any row stride."""
 
-    record = arguments.Rows
+    record = arguments.RowsArg
     rows: int
     width: int
 
@@ -172,10 +172,10 @@ class Matrix(Form):
 
 
 @dataclass(frozen=True)
-class ExpertRows(Form):
+class ExpertRows(TensorSpec):
     """`[experts, rows, width]`, with any strides on the first two axes. Each row is a token, live or not."""
 
-    record = arguments.Experts
+    record = arguments.ExpertsArg
     width: int
 
     def describe(self, view: View, sizes: Sizes) -> Sequence[Index]:
@@ -187,10 +187,10 @@ class ExpertRows(Form):
 
 
 @dataclass(frozen=True)
-class Counts(Form):
+class Counts(TensorSpec):
     """An integer for each expert."""
 
-    record = arguments.Counts
+    record = arguments.CountsArg
     dtype: tuple[torch.dtype, ...] = INDEX_DTYPES
 
     def describe(self, view: View, sizes: Sizes) -> Sequence[Index]:
@@ -201,10 +201,10 @@ class Counts(Form):
 
 
 @dataclass(frozen=True)
-class Indices(Form):
+class Indices(TensorSpec):
     """Integers for each token, with any strides, in one of `shapes`. One of `[tokens]` serves for every axis."""
 
-    record = arguments.Indices
+    record = arguments.IndicesArg
     dtype: tuple[torch.dtype, ...] = INDEX_DTYPES
     shapes: tuple[Shape, ...] = (("tokens",),)
 
@@ -214,10 +214,10 @@ class Indices(Form):
 
 
 @dataclass(frozen=True)
-class CountedIndices(Form):
+class CountedIndices(TensorSpec):
     """An integer for each of the first tokens."""
 
-    record = arguments.CountedIndices
+    record = arguments.CountedIndicesArg
     dtype: tuple[torch.dtype, ...] = INDEX_DTYPES
 
     def describe(self, view: View, sizes: Sizes) -> Sequence[Index]:
@@ -227,10 +227,10 @@ class CountedIndices(Form):
 
 
 @dataclass(frozen=True)
-class Pages(Form):
+class Pages(TensorSpec):
     """`[pages, page_size, heads, head_dim]`, with any strides on the first three axes."""
 
-    record = arguments.Pages
+    record = arguments.PagesArg
     heads: int
     head_dim: int
 
@@ -240,10 +240,10 @@ class Pages(Form):
 
 
 @dataclass(frozen=True)
-class RowPages(Form):
+class RowPages(TensorSpec):
     """`[pages, page_size, width]`, with any strides on the first two axes."""
 
-    record = arguments.RowPages
+    record = arguments.RowPagesArg
     width: int
 
     def describe(self, view: View, sizes: Sizes) -> Sequence[Index]:
@@ -252,8 +252,8 @@ class RowPages(Form):
 
 
 @dataclass(frozen=True)
-class Weight(Form):
-    record = arguments.Dense
+class Weight(TensorSpec):
+    record = arguments.DenseArg
     length: int
 
     def describe(self, view: View, sizes: Sizes) -> Sequence[Index]:
@@ -262,10 +262,10 @@ class Weight(Form):
 
 
 @dataclass(frozen=True)
-class Scale(Form):
+class Scale(TensorSpec):
     """One value, in any shape."""
 
-    record = arguments.Dense
+    record = arguments.DenseArg
     dtype: torch.dtype = torch.float32
 
     def describe(self, view: View, sizes: Sizes) -> Sequence[Index]:
@@ -275,10 +275,10 @@ class Scale(Form):
 
 
 @dataclass(frozen=True)
-class Scales(Form):
+class Scales(TensorSpec):
     """One value, or any of `counts` values, each for an equal run of neighbouring heads. The largest is one a head."""
 
-    record = arguments.Scales
+    record = arguments.ScalesArg
     dtype: torch.dtype = torch.float32
     counts: tuple[int, ...] = ()
 
@@ -289,7 +289,7 @@ class Scales(Form):
         return view.strides[0], max(self.counts) // int(count)
 
 
-def slots_form(short: bool) -> Form:
+def slots_spec(short: bool) -> TensorSpec:
     return CountedIndices() if short else Indices(hint="For fewer slots, set short_slots=True.")
 
 

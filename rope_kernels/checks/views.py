@@ -9,7 +9,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from rope_kernels.checks.errors import LayoutError, ShapeError
 from rope_kernels.checks.overlap import Axes, coalesced
-from rope_kernels.checks.symbols import concrete, kept
+from rope_kernels.checks.symbols import computed_once, concrete
 from rope_kernels.spec import Index
 from rope_kernels.torch_private import is_in_dual_level
 
@@ -56,7 +56,7 @@ class View(NamedTuple):
         )
         if all(shape) and not tensor.is_meta:
             start = offset * itemsize
-            span = kept(itemsize + sum((size - 1) * step for size, step in zip(shape, steps, strict=True)))
+            span = computed_once(itemsize + sum((size - 1) * step for size, step in zip(shape, steps, strict=True)))
             # Torch's own types have no address only when they have no capacity either.
             is_null = concrete(address) <= concrete(start) if type(tensor) in PLAIN_TYPES else address <= start
             if is_null or not concrete(capacity):
@@ -65,7 +65,7 @@ class View(NamedTuple):
                 raise ValueError(
                     f"{name} must fit in its storage, got one that needs {start + span} of {capacity} bytes"
                 )
-            end = kept(address + span)
+            end = computed_once(address + span)
         lazy = "conj" if tensor.is_conj() else "neg" if tensor.is_neg() else ""
         return cls(name, shape, steps, tensor.dtype, tensor.device, address, end, lazy)
 

@@ -5,7 +5,15 @@ from typing import Any
 
 from cutlass import Int32, Int64, Uint32, const_expr, cute
 
-from rope_kernels.arguments import CountedIndices, Dense, Experts, ExpertScale, GroupScales, Indices, Rows
+from rope_kernels.arguments import (
+    CountedIndicesArg,
+    DenseArg,
+    ExpertsArg,
+    ExpertScaleArg,
+    GroupScalesArg,
+    IndicesArg,
+    RowsArg,
+)
 from rope_kernels.dsl.indices import counted_words, guess_index, joined
 from rope_kernels.dsl.kernel import Thread
 from rope_kernels.dsl.memory import offset
@@ -27,7 +35,9 @@ class LiveRows:
 
     def __init__(self, arguments: Any, per_row: int, team: int) -> None:
         self.arguments, self.counts, self.per_row, self.team = arguments, arguments.counts, per_row, team
-        self.listed = CountedIndices(self.counts.address, self.counts.stride, self.counts.experts, self.counts.itemsize)
+        self.listed = CountedIndicesArg(
+            self.counts.address, self.counts.stride, self.counts.experts, self.counts.itemsize
+        )
         self.thread = Uint32(cute.arch.thread_idx()[0])
         self.lane = self.thread % WARP
 
@@ -70,7 +80,7 @@ class LiveRows:
 
         def read() -> None:
             exists = self.lane < Uint32(self.counts.experts)
-            listed = Indices(self.counts.address, self.counts.stride, axis_stride=0, itemsize=self.counts.itemsize)
+            listed = IndicesArg(self.counts.address, self.counts.stride, axis_stride=0, itemsize=self.counts.itemsize)
             count = guess_index(listed, where(exists, self.lane, Uint32(0)))
             shared[self.lane] = where(exists, self._clamped(Int64(Int32(count))), Uint32(0))
 
@@ -104,12 +114,12 @@ def _of_expert(arguments: Any, expert: Uint32) -> Any:
     """The records that a kernel with no experts gets."""
     records: dict[str, Any] = {}
     for role, record in arguments._asdict().items():
-        if isinstance(record, Experts | ExpertScale):
+        if isinstance(record, ExpertsArg | ExpertScaleArg):
             address = offset(record.address, (expert, record.expert_stride))
-            if isinstance(record, ExpertScale):
-                records[role] = Dense(address)
+            if isinstance(record, ExpertScaleArg):
+                records[role] = DenseArg(address)
             elif role == "scales_out":
-                records[role] = GroupScales(address, record.stride)
+                records[role] = GroupScalesArg(address, record.stride)
             else:
-                records[role] = Rows(address, record.stride, arguments.counts.rows)
+                records[role] = RowsArg(address, record.stride, arguments.counts.rows)
     return arguments._replace(**records)

@@ -2,7 +2,7 @@
 
 from cutlass import Float32, cute
 
-from rope_kernels.arguments import Heads
+from rope_kernels.arguments import HeadsArg
 from rope_kernels.dsl.fragments import Fragment, floats, fragment
 from rope_kernels.dsl.memory import LINE_BYTES, load, offset, prefetch, store
 from rope_kernels.dsl.quantizers import quantize_into
@@ -11,7 +11,7 @@ from rope_kernels.spec import DType, Index
 from rope_kernels.tiling import HeadTiles
 
 
-def head_address(heads: Heads, token: Index, head: Index) -> Index:
+def head_address(heads: HeadsArg, token: Index, head: Index) -> Index:
     return offset(heads.address, (token, heads.token_stride), (head, heads.head_stride))
 
 

@@ -2,40 +2,43 @@
 
 from cutlass import Int32, Int64, Uint32, Uint64, cute
 
-from rope_kernels.arguments import CountedIndices, Indices, Pages, RowPages
+from rope_kernels.arguments import CountedIndicesArg, IndicesArg, PagesArg, RowPagesArg
 from rope_kernels.dsl.memory import load, offset, pointer
 from rope_kernels.dsl.select import Condition, where
 from rope_kernels.spec import Index
 
 
-def index_address(indices: Indices, token: Index, axis: int = 0) -> Index:
+def index_address(indices: IndicesArg, token: Index, axis: int = 0) -> Index:
     return offset(indices.address, (token, indices.token_stride), (axis, indices.axis_stride))
 
 
-def read_index(indices: Indices, token: Index, axis: int = 0) -> Int64:
+def read_index(indices: IndicesArg, token: Index, axis: int = 0) -> Int64:
     address = index_address(indices, token, axis)
     # The last word is the high half of an int64, and the only word of an int32: two loads, and no branch.
     first, last = (cute.arch.load(pointer(word, Int32, 4), Int32) for word in (address, address + indices.itemsize - 4))
     return joined(first, last, indices.itemsize)
 
 
-def read_slot(slots: Indices | CountedIndices, token: Index) -> Int64:
+def read_slot(slots: IndicesArg | CountedIndicesArg, token: Index) -> Int64:
     """Likewise, with -1 for a token past the last of counted ones."""
-    if isinstance(slots, Indices):
+    if isinstance(slots, IndicesArg):
         return read_index(slots, token)
     return joined(*counted_words(slots, token), slots.itemsize)
 
 
-def locate_slot(slot: Int64, cache: Pages | RowPages) -> tuple[Condition, Uint32, Uint32]:
+def locate_slot(slot: Int64, cache: PagesArg | RowPagesArg) -> tuple[Condition, Uint32, Uint32]:
     """Whether it lies in the cache, its page, and its row in that page."""
     # A division would be on the critical path. The product is the page, or the one before it.
-    page, page_size = Uint32(Uint64(Uint32(slot)) * Uint64(Uint32(cache.per_slot)) >> 32), Uint32(cache.page_size)
+    page, page_size = (
+        Uint32(Uint64(Uint32(slot)) * Uint64(Uint32(cache.page_size_reciprocal)) >> 32),
+        Uint32(cache.page_size),
+    )
     row = Uint32(slot) - page * page_size
     is_next = row >= page_size
     return within(slot, cache.slots), where(is_next, page + 1, page), where(is_next, row - page_size, row)
 
 
-def counted_words(indices: CountedIndices, token: Index) -> tuple[Int32, Int32]:
+def counted_words(indices: CountedIndicesArg, token: Index) -> tuple[Int32, Int32]:
     """The loads of one index, or -1 past the last. Nothing waits for them until they are `joined`."""
     address, words = offset(indices.address, (token, indices.token_stride)), cute.make_rmem_tensor(2, Int32)
     words.fill(-1)
@@ -44,7 +47,7 @@ def counted_words(indices: CountedIndices, token: Index) -> tuple[Int32, Int32]:
     return words[0], words[1]
 
 
-def guess_index(indices: Indices, token: Index) -> Int64:
+def guess_index(indices: IndicesArg, token: Index) -> Int64:
     """The low word of an index that may be stale. The read bypasses L1, so that it leaves no stale line there."""
     word = pointer(index_address(indices, token), Int32, 4)
     return Int64(Uint32(cute.arch.load(word, Int32, sem="relaxed", scope="gpu")))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from cutlass import Float8E4M3FN, Float32, Uint8, Uint32, cute
 from cutlass.cute.math import fma
 
-from rope_kernels.arguments import Dense
+from rope_kernels.arguments import DenseArg
 from rope_kernels.dsl import codes
 from rope_kernels.dsl.codes import EXPONENT, as_bits
 from rope_kernels.dsl.fragments import Fragment
@@ -26,7 +26,7 @@ class Step(NamedTuple):
 class Encoder:
     """One format's arithmetic. Construct it after the PDL wait, since it loads the caller's `scale`."""
 
-    def __init__(self, quantizer: Quantizer, scale: Dense | None, has_fp4: bool) -> None:
+    def __init__(self, quantizer: Quantizer, scale: DenseArg | None, has_fp4: bool) -> None:
         self.quantizer, self.has_fp4 = quantizer, has_fp4
         self.scale = read_scale(scale)
 
@@ -72,7 +72,7 @@ class Encoder:
         return [value * reciprocal for value in values]
 
 
-def read_scale(scale: Dense | None) -> Float32:
+def read_scale(scale: DenseArg | None) -> Float32:
     return cute.arch.load(pointer(scale.address, Float32, 4), Float32) if scale else None
 
 

@@ -1,4 +1,4 @@
-"""Turns pairs of FP32 values, with every product and FMA spelled out so that the bits are fixed."""
+"""Rotates pairs of FP32 values. Every product and FMA is explicit, so that the bits are fixed."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

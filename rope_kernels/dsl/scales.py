@@ -4,7 +4,7 @@ from typing import Any
 
 from cutlass import Int32, Uint8, Uint32, cute
 
-from rope_kernels.arguments import GroupScales
+from rope_kernels.arguments import GroupScalesArg
 from rope_kernels.dsl.memory import offset, store_one
 from rope_kernels.dsl.select import Condition, both
 from rope_kernels.spec import TILE_ROWS, Index, Quantizer
@@ -17,7 +17,7 @@ TILE_BYTES = 4 * TILE_ROWS
 class ScaleRow:
     """The scales of one row of `width` values. Its methods take the column of a thread's first value."""
 
-    def __init__(self, quantizer: Quantizer, scales: GroupScales, row: Index, width: int) -> None:
+    def __init__(self, quantizer: Quantizer, scales: GroupScalesArg, row: Index, width: int) -> None:
         self.quantizer, self.scales, self.row = quantizer, scales, row
         self.group, self.groups = quantizer.group or width, quantizer.groups(width)
         self.words = ceil_div(self.groups, 4)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rope_kernels.checks.options import integer, one_of
-from rope_kernels.checks.tensors import Form, Indices
+from rope_kernels.checks.tensors import Indices, TensorSpec
 from rope_kernels.checks.views import require_floats, require_shape, show
 from rope_kernels.dtypes import FLOAT_DTYPES, STORAGE_TYPES
 from rope_kernels.ops.rope.rotary import RotaryForward, checked_rotation
@@ -126,7 +126,7 @@ class VisionRoPEForward(RotaryForward):
             **self._pick_options("inverse fma_order"),
         }
 
-    def _tensors(self, mode: bool) -> Mapping[str, Form]:
+    def _tensors(self, mode: bool) -> Mapping[str, TensorSpec]:
         pairs, split = self._rotation.pairs, self._angles.storage == "split"
         positions = Indices(shapes=(("tokens", 2),))
         return {

@@ -11,7 +11,7 @@ from torch import Tensor
 from rope_kernels.checks.options import finite, flag, integer, one_of
 from rope_kernels.checks.views import show
 from rope_kernels.quantization import arithmetic, layouts
-from rope_kernels.quantization.forms import require_dtype, require_scale_shape
+from rope_kernels.quantization.tensors import require_dtype, require_scale_shape
 from rope_kernels.spec import Layout, Quantizer
 
 MAX_TOKEN_WIDTH = 2**16
@@ -214,12 +214,14 @@ def require_format(quantize: object) -> Format:
     return quantize
 
 
-def spelled(quantize: Format | None) -> tuple[Any, ...]:
+def format_to_tuple(quantize: Format | None) -> tuple[Any, ...]:
     """As five plain values, which torch.compile can guard on and write into a graph."""
     return (None,) * 5 if quantize is None else tuple(require_format(quantize)._quantizer())[:5]
 
 
-def unspelled(kind: str | None, group: int | None, power_of_two: bool, floor: float, layout: Layout) -> Format | None:
+def format_from_tuple(
+    kind: str | None, group: int | None, power_of_two: bool, floor: float, layout: Layout
+) -> Format | None:
     if kind == "fp8":
         return FP8(group, power_of_two=power_of_two, floor=floor, layout=layout)
     if kind == "static":

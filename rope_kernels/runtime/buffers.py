@@ -1,4 +1,4 @@
-"""Spells a traced call's tensors as whole buffers and integers, and makes the views again when the graph runs."""
+"""A traced call's tensors as whole buffers and integers, from which the views are made again when the graph runs."""
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -8,17 +8,17 @@ from torch import Tensor
 
 from rope_kernels.torch_private import from_input_symbols, is_alias_of, view_base
 
-APART = -1
+NO_BUFFER = -1
 
 
-class Spelling(NamedTuple):
-    """What a graph passes on.
+class BufferViews(NamedTuple):
+    """A call's tensors, as a graph passes them to `write`.
 
     Attributes:
         buffers: The tensors that the outputs are views of.
         others: The inputs that lie in none of those.
-        places: The buffers' strides. Then for each tensor `APART`, or its buffer's index, its offset there, its rank,
-            its sizes and its strides. With none, the buffers and the others are the tensors themselves.
+        places: The buffers' strides. Then for each tensor `NO_BUFFER`, or its buffer's index, its offset there,
+            its rank, its sizes and its strides. With none, the buffers and the others are the tensors themselves.
     """
 
     buffers: list[Tensor]
@@ -26,19 +26,19 @@ class Spelling(NamedTuple):
     places: list[Any]
 
     @classmethod
-    def of(cls, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> "Spelling":
-        buffers = list({id(base(out)): base(out) for out in outputs}.values())
-        spelling = cls(buffers, [], [stride for buffer in buffers for stride in value(buffer).stride()])
+    def of(cls, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> "BufferViews":
+        buffers = list({id(tracked_base(out)): tracked_base(out) for out in outputs}.values())
+        views = cls(buffers, [], [stride for buffer in buffers for stride in graph_value(buffer).stride()])
         for tensor in (*outputs, *inputs):
-            index = next((index for index, buffer in enumerate(buffers) if buffer is base(tensor)), APART)
-            if index == APART:
-                spelling.others.append(tensor)
-                spelling.places.append(APART)
+            index = next((index for index, buffer in enumerate(buffers) if buffer is tracked_base(tensor)), NO_BUFFER)
+            if index == NO_BUFFER:
+                views.others.append(tensor)
+                views.places.append(NO_BUFFER)
             else:
-                view = value(tensor)
-                offset = view.storage_offset() - value(buffers[index]).storage_offset()
-                spelling.places.extend([index, offset, view.dim(), *view.shape, *view.stride()])
-        return spelling._replace(places=[from_input_symbols(number) for number in spelling.places])
+                view = graph_value(tensor)
+                offset = view.storage_offset() - graph_value(buffers[index]).storage_offset()
+                views.places.extend([index, offset, view.dim(), *view.shape, *view.stride()])
+        return views._replace(places=[from_input_symbols(number) for number in views.places])
 
     def tensors(self) -> Iterator[Tensor]:
         """The outputs, and then the inputs. Equal views are one object, as they are in a call in place."""
@@ -50,7 +50,7 @@ class Spelling(NamedTuple):
             _require_strides(buffer, tuple(islice(numbers, buffer.dim())))
         views: dict[tuple[int, ...], Tensor] = {}
         for index in numbers:
-            if index == APART:
+            if index == NO_BUFFER:
                 yield next(others)
                 continue
             buffer, offset, rank = self.buffers[index], next(numbers), next(numbers)
@@ -61,17 +61,17 @@ class Spelling(NamedTuple):
             yield views[key]
 
 
-def value(tensor: Any) -> Any:
+def graph_value(tensor: Any) -> Any:
     """What the graph holds for a traced tensor. After a write that is a new tensor, with a layout of its own."""
     return tensor.from_functional()
 
 
-def base(tensor: Tensor) -> Any:
+def tracked_base(tensor: Tensor) -> Any:
     """What it is a view of, as far as torch records that and the elements are the same."""
     whole = view_base(tensor)
     if whole is None or whole.dtype != tensor.dtype:
         return tensor
-    return whole if is_alias_of(value(tensor), value(whole)) else tensor
+    return whole if is_alias_of(graph_value(tensor), graph_value(whole)) else tensor
 
 
 def _require_strides(buffer: Tensor, traced: tuple[int, ...]) -> None:

@@ -17,7 +17,7 @@ from rope_kernels.checks.declaration import CheckedCall, Declaration
 from rope_kernels.checks.errors import LayoutError
 from rope_kernels.checks.options import flag, integer, one_of
 from rope_kernels.checks.overlap import require_separate
-from rope_kernels.checks.tensors import Form
+from rope_kernels.checks.tensors import TensorSpec
 from rope_kernels.checks.views import View, views_of
 from rope_kernels.dtypes import FLOAT_DTYPES
 from rope_kernels.runtime import compiler, devices, tracing
@@ -152,7 +152,7 @@ class Forward(ABC):
         """The constructor's arguments, less those of `Forward`."""
 
     @abstractmethod
-    def _tensors(self, mode: Any) -> Mapping[str, Form]:
+    def _tensors(self, mode: Any) -> Mapping[str, TensorSpec]:
         """The tensors that `execute` passes to `_execute`, in the order of the kernel's arguments."""
 
     @abstractmethod

@@ -101,17 +101,19 @@ class _Reader:
         return {name: views[first]._replace(name=name) for name, first in firsts.items()}
 
     def plan(self, launch: Launch | None, options: Sequence[object] | None) -> Plan:
-        transcript, spell = self._transcript, self._transcript.spell
+        transcript, source_of = self._transcript, self._transcript.source_of
         for place, option in enumerate(options or ()):  # they are equal already, but so are 1 and True
             if isinstance(option, bool):
                 transcript.require(f"extra[{place}] is {option}")
             elif not isinstance(option, str | None):
-                transcript.require(f"type(extra[{place}]) is {spell(type(option))}")
+                transcript.require(f"type(extra[{place}]) is {source_of(type(option))}")
         if launch:
             stream, written = "extra" if options is None else "None", {self._variables[name] for name in launch.written}
-            transcript.lines.append(f"{spell(launch.run)}({stream}, {spell(launch.tokens)}, {spell(launch.words)})")
+            transcript.lines.append(
+                f"{source_of(launch.run)}({stream}, {source_of(launch.tokens)}, {source_of(launch.words)})"
+            )
             if tracked := sorted(written - self._untracked):
-                transcript.lines.append(f"{spell(mark_written)}(({', '.join(tracked)},))")
+                transcript.lines.append(f"{source_of(mark_written)}(({', '.join(tracked)},))")
         source = "\n    ".join(["def plan(tensors, extra):", *transcript.lines, "return True"])
         scope: dict[str, Any] = dict(transcript.objects)
         exec(compile(source, "<rope_kernels plan>", "exec"), scope)
@@ -132,18 +134,18 @@ class _Reader:
         if tensors:
             guards = TensorGuards(*tensors.values(), dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
             variables = ", ".join(self._variables[name] for name in tensors)
-            self._transcript.require(f"{self._transcript.spell(guards.check)}({variables})")
+            self._transcript.require(f"{self._transcript.source_of(guards.check)}({variables})")
         if any(tensor.requires_grad for tensor in tensors.values()):
-            self._transcript.require(f"not {self._transcript.spell(torch.is_grad_enabled)}()")
+            self._transcript.require(f"not {self._transcript.source_of(torch.is_grad_enabled)}()")
         # The guards see neither a tracer's dispatch mode nor a tangent.
-        self._transcript.require(f"not {self._transcript.spell(count_dispatch_modes)}()")
+        self._transcript.require(f"not {self._transcript.source_of(count_dispatch_modes)}()")
         if not torch.is_inference_mode_enabled():
-            self._transcript.require(f"not {self._transcript.spell(is_in_dual_level)}()")
+            self._transcript.require(f"not {self._transcript.source_of(is_in_dual_level)}()")
 
     def _count(self, elements: str, row: int, value: int) -> Index:
         """The size of a tensor's one changing axis. Tensors that agree on it, as on the tokens, share its symbol."""
         if value in self._counts:
-            self._transcript.require(f"{elements} == {self._transcript.spell(self._counts[value] * row)}")
+            self._transcript.require(f"{elements} == {self._transcript.source_of(self._counts[value] * row)}")
         else:
             name = self._transcript.assign(f"{elements} // {row}" if row > 1 else elements)
             self._counts[value] = self._transcript.symbol(name, value)

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from rope_kernels.checks.views import require_tensor
-from rope_kernels.runtime.buffers import Spelling, base, value
+from rope_kernels.runtime.buffers import BufferViews, graph_value, tracked_base
 from rope_kernels.runtime.description import describe, name_of, resolve, restore
 from rope_kernels.torch_private import FunctionalTensor, is_dispatcher_watched, protect_earlier_readers
 
@@ -83,7 +83,7 @@ def define_composite(schema: str, trace: Callable[..., Any]) -> None:
 
 def _call(outputs: list[Tensor], inputs: list[Tensor], names: str, called: str) -> None:
     if not isinstance(outputs[0], FunctionalTensor):
-        _emit_write([], Spelling(outputs, inputs, []), names, called)
+        _emit_write([], BufferViews(outputs, inputs, []), names, called)
         return
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -92,22 +92,22 @@ def _call(outputs: list[Tensor], inputs: list[Tensor], names: str, called: str) 
     names = " ".join(name + mark for name, mark in zip_longest(names.split(), marks, fillvalue=""))
     inputs = [torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor for tensor in inputs]
     # A view whose base torch does not record, as after `detach` or a view as another dtype, is written through a copy.
-    untracked = {id(out): out for out in outputs if not base(out).is_base_tensor()}
+    untracked = {id(out): out for out in outputs if not tracked_base(out).is_base_tensor()}
     copies = {key: out.clone() for key, out in untracked.items()}
-    spelling = Spelling.of(*([copies.get(id(each), each) for each in group] for group in (outputs, inputs)))
-    for buffer in spelling.buffers:
+    views = BufferViews.of(*([copies.get(id(each), each) for each in group] for group in (outputs, inputs)))
+    for buffer in views.buffers:
         # Of two inputs of a graph that share a storage, Inductor would copy one, unless it has just been written.
-        if not statically_known_true(value(buffer).storage_offset() == 0):
-            _emit_write([buffer], Spelling([buffer], [], []), "", "")
-    _emit_write(spelling.buffers, spelling, names, called)
+        if not statically_known_true(graph_value(buffer).storage_offset() == 0):
+            _emit_write([buffer], BufferViews([buffer], [], []), "", "")
+    _emit_write(views.buffers, views, names, called)
     for key, out in untracked.items():
         out.copy_(copies[key])
 
 
-def _emit_write(originals: list[Tensor], spelling: Spelling, names: str, called: str) -> None:
-    if len(spelling.buffers) > MAX_BUFFERS:
-        raise ValueError(f"a traced call writes at most {MAX_BUFFERS} tensors, got {len(spelling.buffers)}")
-    getattr(torch.ops, NAMESPACE).write(originals, spelling.others, spelling.places, names, called, *spelling.buffers)
+def _emit_write(originals: list[Tensor], views: BufferViews, names: str, called: str) -> None:
+    if len(views.buffers) > MAX_BUFFERS:
+        raise ValueError(f"a traced call writes at most {MAX_BUFFERS} tensors, got {len(views.buffers)}")
+    getattr(torch.ops, NAMESPACE).write(originals, views.others, views.places, names, called, *views.buffers)
 
 
 def _write(
@@ -121,7 +121,7 @@ def _write(
             buffer.copy_(original)
     if called:
         tensors = {}
-        for name, tensor in zip_longest(names.split(), Spelling(buffers, others, places).tensors()):
+        for name, tensor in zip_longest(names.split(), BufferViews(buffers, others, places).tensors()):
             tensors[name.rstrip(COMPLEX_MARK)] = torch.view_as_complex(tensor) if COMPLEX_MARK in name else tensor
         _callee(called)(tensors)
 

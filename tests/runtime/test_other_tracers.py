@@ -104,7 +104,7 @@ def test_an_eager_call_runs_while_another_thread_traces(start, launches):
         assert (torch.compiler.is_compiling(), tracing.is_compiling()) == (True, False)
         with pytest.raises(ValueError, match="stream must be None for an op on cpu"):
             op.execute(x, out=x, stream=7)
-        with pytest.raises(TypeError, match="up must be a torch.Tensor, got int"):
+        with pytest.raises(TypeError, match=r"up must be a torch\.Tensor, got int"):
             rk.silu_and_mul(x, 3)
         op.execute(x, out=x)
 

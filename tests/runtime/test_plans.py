@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import rope_kernels as rk
-from rope_kernels.arguments import Heads, Indices, Rows
+from rope_kernels.arguments import HeadsArg, IndicesArg, RowsArg
 from rope_kernels.checks import overlap
 from rope_kernels.runtime import dispatch, plan
 from tests.support.calls import IN_PLACE, Layout
@@ -28,9 +28,9 @@ def test_addresses_and_byte_strides(launches):
         assert (launch.variant.spec.in_place, launch.tokens, launch.pdl) == (False, 5, True)
         for name in ("q", "q_out", "k", "k_out"):
             tensor = call.arguments[name]
-            assert getattr(launch, name) == Heads(tensor.data_ptr(), 2 * tensor.stride(0), 2 * tensor.stride(1))
-        assert launch.positions == Indices(call.arguments["positions"].data_ptr(), 12, 0, 4)
-        assert launch.table == Rows(call.op.table.data_ptr(), 256, 512)
+            assert getattr(launch, name) == HeadsArg(tensor.data_ptr(), 2 * tensor.stride(0), 2 * tensor.stride(1))
+        assert launch.positions == IndicesArg(call.arguments["positions"].data_ptr(), 12, 0, 4)
+        assert launch.table == RowsArg(call.op.table.data_ptr(), 256, 512)
 
 
 @every_op

@@ -9,9 +9,9 @@ from rope_kernels.checks.views import View, require_floats, require_shape, requi
 from rope_kernels.dtypes import INDEX_DTYPES
 from rope_kernels.ops.activation.formulas import ACTIVATIONS
 from rope_kernels.ops.activation.op import ActivationForward
-from rope_kernels.quantization.formats import Format, spelled, unspelled
-from rope_kernels.quantization.forms import require_codes, require_quantized
+from rope_kernels.quantization.formats import Format, format_from_tuple, format_to_tuple
 from rope_kernels.quantization.function import new_outputs
+from rope_kernels.quantization.tensors import require_codes, require_quantized
 from rope_kernels.runtime import tracing
 from rope_kernels.runtime.description import restore
 from rope_kernels.runtime.dispatch import Binding, function
@@ -58,7 +58,7 @@ def _activate_with(
         _require_axes(shape, counts is not None)
         out, scales_out = new_outputs(quantize, x, shape, shape, out, scales_out)
     tensors = {"x": x, "up": up, "out": out, "scales_out": scales_out, "scale": more.get("scale"), "counts": counts}
-    _activation_with.call(tensors, (*spelled(quantize), *options))
+    _activation_with.call(tensors, (*format_to_tuple(quantize), *options))
     return out if quantize is None else (out, scales_out)
 
 
@@ -93,7 +93,7 @@ def _activation(views: Any, *options: Any) -> Binding | None:
 @function("x", {"out": ("x", "up"), "scales_out": ()}, optional=["up", "scales_out", "scale", "counts"])
 def _activation_with(views: Any, *options: Any) -> Binding | None:
     """The format comes first in the options."""
-    quantize, counts = unspelled(*options[:5]), views.counts
+    quantize, counts = format_from_tuple(*options[:5]), views.counts
     binding, shape = _bind_inputs(views, None if quantize else views.out, *options[5:])
     if quantize or counts:
         _require_axes(shape, bool(counts))

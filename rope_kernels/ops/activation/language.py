@@ -11,7 +11,7 @@ from typing import Any, Literal
 from rope_kernels.checks.options import finite, flag
 
 Gating = Literal["plain", "halves", "alternating"]
-# An integer is an input or an earlier step, by its number. A constant is spelled out, since 1.0 would equal 1.
+# An integer is an input or an earlier step, by its number. A constant is a string, since 1.0 would equal 1.
 Operand = int | str
 
 COMPARISONS = ("lt", "le", "gt", "ge")

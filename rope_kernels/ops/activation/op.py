@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from rope_kernels.checks.options import flag, integer, one_of
-from rope_kernels.checks.tensors import Counts, ExpertRows, Form, Rows, Table
+from rope_kernels.checks.tensors import Counts, ExpertRows, Rows, Table, TensorSpec
 from rope_kernels.dtypes import STORAGE_TYPES
 from rope_kernels.ops.activation import reference
 from rope_kernels.ops.activation.formulas import ACTIVATIONS
@@ -14,7 +14,7 @@ from rope_kernels.ops.activation.language import Formula
 from rope_kernels.ops.activation.spec import ActivationSpec
 from rope_kernels.quantization import layouts
 from rope_kernels.quantization.formats import Format, checked_format
-from rope_kernels.quantization.forms import codes_form, scale_forms
+from rope_kernels.quantization.tensors import codes_spec, scale_specs
 from rope_kernels.runtime.devices import Stream
 from rope_kernels.runtime.forward import Forward
 
@@ -143,23 +143,23 @@ class ActivationForward(Forward):
         allowed: int = max(self._declarations)
         return wanted & allowed
 
-    def _tensors(self, mode: int) -> Mapping[str, Form]:
+    def _tensors(self, mode: int) -> Mapping[str, TensorSpec]:
         spec = self._spec(self._alignment, mode)
         row = self._rows(self._dtype, self._width, spec.widest_vector)
         out = row.output("x", "up")
         packed = self._rows(self._dtype, 2 * self._width, row.vector * (2 if spec.gating == "alternating" else 1))
         if quantizer := spec.quantizer:
             codes = self._rows(layouts.codes_dtype(quantizer), quantizer.code_bytes(self._width))
-            out = codes_form(codes, spec, quantizer, self._width)
+            out = codes_spec(codes, spec, quantizer, self._width)
         return {
             "x": row if spec.gating in ("plain", "separate") else packed,
             "out": out,
             "up": row.only_if(spec.gating == "separate", "the activation is not gated"),
-            **scale_forms(quantizer, self._width, masked=self._masked),
+            **scale_specs(quantizer, self._width, masked=self._masked),
             "counts": Counts().only_if(self._masked, "masked is False"),
         }
 
-    def _rows(self, dtype: torch.dtype, width: int, vector: int = 1) -> Form:
+    def _rows(self, dtype: torch.dtype, width: int, vector: int = 1) -> TensorSpec:
         if self._masked:
             return ExpertRows(dtype, width, vector=vector)
         return Table(dtype, "tokens", width, vector=vector) if self._quantize else Rows(dtype, width, vector=vector)

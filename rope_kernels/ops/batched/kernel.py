@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rope_kernels.arguments import Batches, Heads
+from rope_kernels.arguments import BatchesArg, HeadsArg
 from rope_kernels.dsl.angles import CellAngles
 from rope_kernels.dsl.fragments import floats
 from rope_kernels.dsl.heads import Cell
@@ -22,8 +22,10 @@ class BatchedKernel(RopeKernel):
     def work(self, arguments: Any, thread: Thread) -> None:
         batch = thread.token // arguments.q.length
 
-        def sequence(tensor: Batches) -> Heads:
-            return Heads(offset(tensor.address, (batch, tensor.batch_stride)), tensor.token_stride, tensor.head_stride)
+        def sequence(tensor: BatchesArg) -> HeadsArg:
+            return HeadsArg(
+                offset(tensor.address, (batch, tensor.batch_stride)), tensor.token_stride, tensor.head_stride
+            )
 
         sequences = type(arguments)(*(tensor and sequence(tensor) for tensor in arguments))
         super().work(sequences, thread._replace(token=thread.token - batch * arguments.q.length))

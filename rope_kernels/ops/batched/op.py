@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from rope_kernels.checks.options import one_of
-from rope_kernels.checks.tensors import Batches, Form
+from rope_kernels.checks.tensors import Batches, TensorSpec
 from rope_kernels.dtypes import FLOAT_DTYPES, STORAGE_TYPES, TORCH_TYPES
 from rope_kernels.ops.batched.spec import BatchedSpec
 from rope_kernels.ops.rope.reference import pair_channels, turned, widen
@@ -47,7 +47,7 @@ class BatchedRoPEForward(RotaryForward):
     def _options(self) -> dict[str, Any]:
         return self._pick_options("num_heads num_kv_heads head_dim rotary_dim interleaved inverse table_dtype")
 
-    def _tensors(self, mode: bool) -> Mapping[str, Form]:
+    def _tensors(self, mode: bool) -> Mapping[str, TensorSpec]:
         vector, rotation = self._widest.widest_vector, self._rotation
         q = Batches(self._dtype, self._q_heads, rotation.head_dim, vector=vector)
         k = replace(q, heads=self._k_heads)

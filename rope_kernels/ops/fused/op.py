@@ -8,7 +8,7 @@ import torch
 from typing_extensions import Self
 
 from rope_kernels.checks.options import finite, flag, integer, not_negative, one_of
-from rope_kernels.checks.tensors import Form, Pages, Scale, Scales, Weight, slots_form
+from rope_kernels.checks.tensors import Pages, Scale, Scales, TensorSpec, Weight, slots_spec
 from rope_kernels.configs import ConfigSource, fused_options
 from rope_kernels.dtypes import FLOAT_DTYPES, FP8_DTYPES, STORAGE_TYPES
 from rope_kernels.ops.fused import reference
@@ -217,7 +217,7 @@ class FusedRoPEForward(TextRotaryForward):
             "spare_scales": self._spare_scales,
         }
 
-    def _tensors(self, mode: bool) -> Mapping[str, Form]:
+    def _tensors(self, mode: bool) -> Mapping[str, TensorSpec]:
         spec, cache_dtype = self._spec(self._alignment, False), self._cache_dtype or self._dtype
         vector, head_dim, cached = (
             spec.widest_vector,
@@ -240,18 +240,18 @@ class FusedRoPEForward(TextRotaryForward):
             "k_weight": weight.only_if(self._k_heads, "num_kv_heads is 0"),
             "k_cache": cache.output(),
             "v_cache": cache.output(head_dim=spec.v_head_dim),
-            "slots": slots_form(self._short_slots).only_if(*cached),
+            "slots": slots_spec(self._short_slots).only_if(*cached),
             "k_scale": self._scale(spec.quantizes_cache, "the cache", self._k_heads),
             "v_scale": self._scale(spec.quantizes_cache, "the cache", self._k_heads),
             "q_scale": self._scale(spec.quantizes_q, "q_dtype", self._q_heads),
         }
 
-    def _scale(self, needed: bool, owner: str, heads: int) -> Form:
+    def _scale(self, needed: bool, owner: str, heads: int) -> TensorSpec:
         counts = tuple(count for count in (self._k_heads, heads) if count and heads % count == 0)
-        form = Scales(counts=counts) if self._per_head_scales else Scale(hint="For more, set per_head_scales=True.")
+        declared = Scales(counts=counts) if self._per_head_scales else Scale(hint="For more, set per_head_scales=True.")
         if self._spare_scales and not needed:
-            return replace(form, ignored=True)
-        return form.only_if(needed, f"{owner} is not FP8 and spare_scales is False")
+            return replace(declared, ignored=True)
+        return declared.only_if(needed, f"{owner} is not FP8 and spare_scales is False")
 
     def _modes(self) -> tuple[bool, ...]:
         """One kernel serves in place and not, and skips what is unchanged."""

@@ -21,7 +21,7 @@ class CacheRow:
             k = arguments.k_cache
             own = pick(tensor, [k, k, arguments.v_cache])
             # Both caches have the same pages, and a choice of those would cost registers.
-            self.cache = own._replace(page_size=k.page_size, per_slot=k.per_slot, slots=k.slots)
+            self.cache = own._replace(page_size=k.page_size, page_size_reciprocal=k.page_size_reciprocal, slots=k.slots)
 
     def read_slot(self, token: Index) -> None:
         if self.spec.cache_dtype:

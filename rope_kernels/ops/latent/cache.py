@@ -10,7 +10,7 @@ from rope_kernels.checks.errors import LayoutError
 from rope_kernels.checks.options import integer, one_of
 from rope_kernels.checks.overlap import Axes
 from rope_kernels.checks.symbols import any_of
-from rope_kernels.checks.tensors import Form, RowPages, Sizes
+from rope_kernels.checks.tensors import RowPages, Sizes, TensorSpec
 from rope_kernels.checks.views import View
 from rope_kernels.dtypes import FLOAT_DTYPES, TORCH_TYPES
 from rope_kernels.ops.latent.spec import PACKED_ROWS, PACKED_VECTOR, LatentSpec
@@ -66,7 +66,7 @@ def checked_cache_format(cache_format: CacheFormat) -> CacheFormat:
     return one_of("cache_format", cache_format, choices)
 
 
-def cache_form(spec: LatentSpec) -> Form:
+def cache_form(spec: LatentSpec) -> TensorSpec:
     if row := spec.packed:
         kind = WholePages if row.scales_last else RowPages
         return kind(FP8_STORAGE[::-1], row.width, vector=PACKED_VECTOR, option="cache_format").output()

@@ -9,7 +9,7 @@ from torch import Tensor
 from typing_extensions import Self
 
 from rope_kernels.checks.options import flag, integer, not_negative, one_of
-from rope_kernels.checks.tensors import Form, Heads, Scale, Weight, slots_form
+from rope_kernels.checks.tensors import Heads, Scale, TensorSpec, Weight, slots_spec
 from rope_kernels.configs import ConfigSource, latent_options
 from rope_kernels.dtypes import FLOAT_DTYPES, STORAGE_TYPES
 from rope_kernels.ops.latent import reference
@@ -187,7 +187,7 @@ class LatentRoPEForward(TextRotaryForward):
             del shared[fixed]
         return {"num_heads": self._q_heads, **{name: getattr(self, f"_{name}") for name in own}, **shared}
 
-    def _tensors(self, mode: bool) -> Mapping[str, Form]:
+    def _tensors(self, mode: bool) -> Mapping[str, TensorSpec]:
         spec, heads, rotary_dim = self._spec(self._alignment, mode), self._q_heads, self._rotation.rotary_dim
         latent = Heads(self._dtype, 1, self._latent_dim, vector=spec.row_vector)
         k_pe = replace(latent, head_dim=rotary_dim)
@@ -201,7 +201,7 @@ class LatentRoPEForward(TextRotaryForward):
             "latent": latent,
             "k_pe": k_pe,
             **self._positions_and_table(),
-            "slots": slots_form(self._short_slots),
+            "slots": slots_spec(self._short_slots),
             "cache": cache_form(spec),
             "weight": Weight(self._dtype, spec.normed_width, vector=spec.row_vector).only_if(spec.norm, "norm is None"),
             "cache_scale": Scale().only_if(spec.cache is DType.FP8, "cache_format is not StaticFP8"),
@@ -218,7 +218,7 @@ class LatentRoPEForward(TextRotaryForward):
         return "latent_out" in given or "k_pe_out" in given
 
     def _spec(self, access: int, mode: bool) -> LatentSpec:
-        dtype, form = STORAGE_TYPES[self._dtype], self._cache_format
+        dtype, cache_format = STORAGE_TYPES[self._dtype], self._cache_format
         return LatentSpec(
             **vars(super()._spec(access, False)),
             latent_dim=self._latent_dim,
@@ -226,7 +226,7 @@ class LatentRoPEForward(TextRotaryForward):
             norm=self._norm,
             eps=self._eps,
             q_dtype=DType.FP8 if self._q_format else dtype,
-            cache=PACKED_ROWS[form] if isinstance(form, str) else DType.FP8 if form else dtype,
+            cache=PACKED_ROWS[cache_format] if isinstance(cache_format, str) else DType.FP8 if cache_format else dtype,
             has_row_outputs=mode,
         )
 

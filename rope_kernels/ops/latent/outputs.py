@@ -30,28 +30,30 @@ class RowWriter:
         self.slot, self.scale = read_slot(self.arguments.slots, self.token), read_scale(self.arguments.cache_scale)
 
     def store(self, latent: list[Cell], k_pe: list[Cell]) -> None:
-        cache, form = self.arguments.cache, self.spec.cache
+        cache, row_format = self.arguments.cache, self.spec.cache
         writes, page, row = locate_slot(self.slot, self.arguments.cache)
         page_start = offset(cache.address, (page, cache.page_stride))
-        if not isinstance(form, PackedRow):
+        if not isinstance(row_format, PackedRow):
             start = offset(page_start, (row, cache.row_stride))
             for cells, channel in ((latent, 0), (k_pe, self.spec.latent_dim)):
                 for cell in cells:
-                    converted(cell, form, self.scale).store(start + channel * form.itemsize, writes)
+                    converted(cell, row_format, self.scale).store(start + channel * row_format.itemsize, writes)
             return
-        start = offset(page_start, (row, form.pitch if form.scales_last else cache.row_stride))
-        after_rows = offset(page_start, (cache.page_size, form.pitch), (row, form.scale_bytes))
+        start = offset(page_start, (row, row_format.pitch if row_format.scales_last else cache.row_stride))
+        after_rows = offset(page_start, (cache.page_size, row_format.pitch), (row, row_format.scale_bytes))
         for cell in latent:
-            self._store_codes(form, cell, start, after_rows if form.scales_last else start + form.latent_dim, writes)
+            self._store_codes(
+                row_format, cell, start, after_rows if row_format.scales_last else start + row_format.latent_dim, writes
+            )
         for cell in k_pe:
-            cell.store(start + form.k_pe_offset, writes)
+            cell.store(start + row_format.k_pe_offset, writes)
 
-    def _store_codes(self, form: PackedRow, cell: Cell, codes: Index, scales: Index, writes: Condition) -> None:
+    def _store_codes(self, row_format: PackedRow, cell: Cell, codes: Index, scales: Index, writes: Condition) -> None:
         """The lanes past the latent's end make one more group, whose scale is the zero that pads the others."""
-        ((_, channel, exists),), group, y = cell.chunks, form.quantizer.group, floats(cell.values)
+        ((_, channel, exists),), group, y = cell.chunks, row_format.quantizer.group, floats(cell.values)
         assert group is not None
-        encoder, access = Encoder(form.quantizer, None, has_fp4=False), min(self.spec.access, PACKED_VECTOR)
+        encoder, access = Encoder(row_format.quantizer, None, has_fp4=False), min(self.spec.access, PACKED_VECTOR)
         step = encoder.step(across_lanes(largest_of(y), group // len(y)))
         store(offset(codes, (channel, 1)), encoder.codes(y, step), access, both(writes, exists))
-        stored, size = (where(exists, step.stored, Uint8(0)), 1) if form.scales_last else (step.stored, 4)
+        stored, size = (where(exists, step.stored, Uint8(0)), 1) if row_format.scales_last else (step.stored, 4)
         store_one(offset(scales, (channel // group, size)), stored, both(writes, channel % group == 0), access)

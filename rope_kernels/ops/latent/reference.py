@@ -41,15 +41,15 @@ def _turned(spec: LatentSpec, x: torch.Tensor, angles: TokenAngles, dtype: torch
 
 
 def _write_packed(
-    form: PackedRow, cache: torch.Tensor, latent: torch.Tensor, k_pe: torch.Tensor, slots: torch.Tensor
+    row_format: PackedRow, cache: torch.Tensor, latent: torch.Tensor, k_pe: torch.Tensor, slots: torch.Tensor
 ) -> None:
-    codes, stored = encode(form.quantizer, latent, None)
+    codes, stored = encode(row_format.quantizer, latent, None)
     assert stored is not None
     codes, scales, k_pe = (part.contiguous().view(torch.uint8) for part in (codes, stored, k_pe))
-    if not form.scales_last:
+    if not row_format.scales_last:
         write_cache(cache, torch.cat([codes, scales, k_pe], dim=1), slots)
         return
-    page_size, scales = cache.shape[1], torch.nn.functional.pad(scales, (0, form.scale_bytes - scales.shape[1]))
-    regions = cache.flatten(1).split([page_size * form.pitch, page_size * form.scale_bytes], dim=1)
+    page_size, scales = cache.shape[1], torch.nn.functional.pad(scales, (0, row_format.scale_bytes - scales.shape[1]))
+    regions = cache.flatten(1).split([page_size * row_format.pitch, page_size * row_format.scale_bytes], dim=1)
     for region, rows in zip(regions, (torch.cat([codes, k_pe], dim=1), scales), strict=True):
         write_cache(region.unflatten(1, (page_size, rows.shape[1])), rows, slots)

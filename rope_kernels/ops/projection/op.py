@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rope_kernels.checks.errors import LayoutError
 from rope_kernels.checks.options import flag, integer, one_of
-from rope_kernels.checks.tensors import Form, Matrix, Sizes, Table, Weight
+from rope_kernels.checks.tensors import Matrix, Sizes, Table, TensorSpec, Weight
 from rope_kernels.checks.views import View
 from rope_kernels.dtypes import STORAGE_TYPES
 from rope_kernels.ops.activation import ActivationForward
@@ -88,9 +88,9 @@ class ProjectionForward(Forward):
         self._out_features = integer("out_features", sum(self._inputs().values()), maximum=MAX_FEATURES)
         if out_features is not None and integer("out_features", out_features) != self._out_features:
             raise ValueError(f"out_features must be {self._out_features}, which then reads, got {out_features}")
-        forms = self._epilogue._tensors(False)
-        self._argument_names = tuple(name for name in forms if name not in (*self._inputs(), "up", OWN_TABLE))
-        self._wanted = ", ".join(name for name in self._argument_names if not forms[name].refused)
+        tensor_specs = self._epilogue._tensors(False)
+        self._argument_names = tuple(name for name in tensor_specs if name not in (*self._inputs(), "up", OWN_TABLE))
+        self._wanted = ", ".join(name for name in self._argument_names if not tensor_specs[name].refused)
 
     def execute(
         self,
@@ -143,15 +143,17 @@ class ProjectionForward(Forward):
     def _options(self) -> dict[str, Any]:
         return {name: getattr(self, f"_{name}") for name in ("in_features", "out_features", "then", "bias")}
 
-    def _tensors(self, mode: bool) -> Mapping[str, Form]:
-        forms = {name: replace(form, replaces=()) for name, form in self._epilogue._tensors(False).items()}
-        if out := forms.get("out"):
-            forms["out"] = Table(self._dtype, "tokens", out.width, vector=out.vector).output()
+    def _tensors(self, mode: bool) -> Mapping[str, TensorSpec]:
+        tensor_specs = {
+            name: replace(declared, replaces=()) for name, declared in self._epilogue._tensors(False).items()
+        }
+        if out := tensor_specs.get("out"):
+            tensor_specs["out"] = Table(self._dtype, "tokens", out.width, vector=out.vector).output()
         return {
             "x": DecodeRows(self._dtype, "tokens", self._in_features, vector=8),
             "weight": Matrix(self._dtype, self._out_features, self._in_features, vector=8, hint=_WEIGHT_HINT),
             "bias": Weight(self._dtype, self._out_features).only_if(self._bias, "the option bias is False"),
-            **{name: form for name, form in forms.items() if name in (*self._argument_names, OWN_TABLE)},
+            **{name: declared for name, declared in tensor_specs.items() if name in (*self._argument_names, OWN_TABLE)},
         }
 
     def _spec(self, access: int, mode: bool) -> ProjectionSpec:

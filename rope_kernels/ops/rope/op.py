@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from typing_extensions import Self
 
-from rope_kernels.checks.tensors import Form
+from rope_kernels.checks.tensors import TensorSpec
 from rope_kernels.configs import ConfigSource, rope_options
 from rope_kernels.ops.rope.text import TextRotaryForward
 from rope_kernels.runtime.devices import Stream
@@ -91,5 +91,5 @@ class RoPEForward(TextRotaryForward):
             {"q": q, "k": k, "positions": positions, "q_out": q_out, "k_out": k_out, "cos_sin": cos_sin}, stream
         )
 
-    def _tensors(self, mode: bool) -> Mapping[str, Form]:
+    def _tensors(self, mode: bool) -> Mapping[str, TensorSpec]:
         return self._q_and_k() | self._positions_and_table()

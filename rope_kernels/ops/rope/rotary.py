@@ -1,4 +1,4 @@
-"""What the RoPE ops share: the rotation's options, the table, and the forms of Q, K and the angles."""
+"""What the RoPE ops share: the rotation's options, the table, and the specs of Q, K and the angles."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar, get_args
@@ -6,7 +6,7 @@ from typing import Any, ClassVar, get_args
 import torch
 
 from rope_kernels.checks.options import flag, integer, one_of
-from rope_kernels.checks.tensors import Form, Heads, Table
+from rope_kernels.checks.tensors import Heads, Table, TensorSpec
 from rope_kernels.checks.views import View
 from rope_kernels.dtypes import STORAGE_TYPES, TORCH_TYPES
 from rope_kernels.ops.rope import reference
@@ -109,19 +109,19 @@ class RotaryForward(Forward):
         return self._spec(self._alignment, False)
 
     def _heads(self, count: int, **more: Any) -> Heads:
-        form = Heads(self._dtype, count, self._rotation.head_dim, vector=self._widest.widest_vector, **more)
-        return form.only_if(count, "num_kv_heads is 0")
+        declared = Heads(self._dtype, count, self._rotation.head_dim, vector=self._widest.widest_vector, **more)
+        return declared.only_if(count, "num_kv_heads is 0")
 
-    def _q_and_k(self) -> dict[str, Form]:
+    def _q_and_k(self) -> dict[str, TensorSpec]:
         q, k = self._heads(self._q_heads), self._heads(self._k_heads)
         return {"q": q, "q_out": q.output("q"), "k": k, "k_out": k.output("k")}
 
-    def _angle_rows(self, rows: str, width: int, dtype: torch.dtype | None = None, role: str = "table") -> Form:
+    def _angle_rows(self, rows: str, width: int, dtype: torch.dtype | None = None, role: str = "table") -> TensorSpec:
         """A caller's angles, which an op with its own table refuses."""
-        form = Table(dtype or self._table_dtype, rows, width, vector=self._widest.angle_vector, role=role)
-        return form.only_if(self._frequencies is None, "the op has frequencies, and so its own table")
+        declared = Table(dtype or self._table_dtype, rows, width, vector=self._widest.angle_vector, role=role)
+        return declared.only_if(self._frequencies is None, "the op has frequencies, and so its own table")
 
-    def _own_table(self) -> dict[str, Form]:
+    def _own_table(self) -> dict[str, TensorSpec]:
         vector = self._widest.angle_vector
         table = Table(self._table_dtype, "max_positions", self._table_width, vector=vector, role="table", optional=True)
         return {OWN_TABLE: table}

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 
 from rope_kernels.checks.options import flag, integer, one_of
-from rope_kernels.checks.tensors import Form, Indices
+from rope_kernels.checks.tensors import Indices, TensorSpec
 from rope_kernels.dtypes import FLOAT_DTYPES, STORAGE_TYPES
 from rope_kernels.ops.rope.rotary import RotaryForward, checked_rotation
 from rope_kernels.spec import Angles, DType, FmaOrder
@@ -64,10 +64,12 @@ class TextRotaryForward(RotaryForward):
             **self._pick_options("frequencies max_positions inverse fma_order"),
         }
 
-    def _positions_and_table(self) -> dict[str, Form]:
+    def _positions_and_table(self) -> dict[str, TensorSpec]:
         positions = Indices(shapes=((3, "tokens"), ("tokens",))) if self._angles.sections else Indices()
-        forms = {"positions": positions, "cos_sin": self._angle_rows("max_positions", self._table_width)}
-        return {name: replace(form, ignored=not self._table_width) for name, form in forms.items()} | self._own_table()
+        tensor_specs = {"positions": positions, "cos_sin": self._angle_rows("max_positions", self._table_width)}
+        return {
+            name: replace(declared, ignored=not self._table_width) for name, declared in tensor_specs.items()
+        } | self._own_table()
 
 
 def _checked_angles(dtype: DType, pairs: int, section: Sequence[int] | None, interleaved: bool) -> Angles:

@@ -9,9 +9,9 @@ from torch import Tensor
 from rope_kernels.checks.options import flag
 from rope_kernels.checks.views import View, require_floats, require_shape, require_tensor, show
 from rope_kernels.ops.tail.op import TailRoPEForward
-from rope_kernels.quantization.formats import Format, spelled, unspelled
-from rope_kernels.quantization.forms import require_codes, require_quantized
+from rope_kernels.quantization.formats import Format, format_from_tuple, format_to_tuple
 from rope_kernels.quantization.function import may_quantize, new_outputs
+from rope_kernels.quantization.tensors import require_codes, require_quantized
 from rope_kernels.runtime import tracing
 from rope_kernels.runtime.dispatch import Binding, function, new_like
 
@@ -68,7 +68,7 @@ def tail_rope(
         _tail_rope.call(tensors, (inverse, pdl))
     else:
         more = {"scales_out": scales_out, "scale": scale}
-        _quantized_tail_rope.call({**tensors, **more}, (inverse, pdl, round_trip, *spelled(quantize)))
+        _quantized_tail_rope.call({**tensors, **more}, (inverse, pdl, round_trip, *format_to_tuple(quantize)))
     return (out, scales_out) if gives_codes else out
 
 
@@ -80,8 +80,8 @@ def _tail_rope(views: Any, inverse: bool, pdl: bool) -> Binding:
 
 
 @function("x", {"out": ("x",), "scales_out": ()}, optional=["scales_out", "scale"])
-def _quantized_tail_rope(views: Any, inverse: bool, pdl: bool, round_trip: bool, *spelling: Any) -> Binding:
-    quantize, shape = unspelled(*spelling), views.x.shape
+def _quantized_tail_rope(views: Any, inverse: bool, pdl: bool, round_trip: bool, *format_tuple: Any) -> Binding:
+    quantize, shape = format_from_tuple(*format_tuple), views.x.shape
     gives_codes = not flag("round_trip", round_trip) and quantize is not None
     binding = _bind_inputs(views, None if gives_codes else views.out, inverse, pdl)
     quantizer = quantize._for_width("head_dim", binding.options["head_dim"]) if quantize else None

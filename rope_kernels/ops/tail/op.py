@@ -8,7 +8,7 @@ from torch import Tensor
 from typing_extensions import Self
 
 from rope_kernels.checks.options import flag
-from rope_kernels.checks.tensors import Form, Heads, Indices
+from rope_kernels.checks.tensors import Heads, Indices, TensorSpec
 from rope_kernels.configs import ConfigSource, tail_options
 from rope_kernels.ops.rope.rotary import RotaryForward, checked_rotation
 from rope_kernels.ops.rope.spec import RopeSpec
@@ -16,7 +16,7 @@ from rope_kernels.ops.tail import reference
 from rope_kernels.ops.tail.spec import QuantizedTailSpec, TailSpec
 from rope_kernels.quantization import layouts
 from rope_kernels.quantization.formats import Format, checked_format
-from rope_kernels.quantization.forms import codes_form, scale_forms
+from rope_kernels.quantization.tensors import codes_spec, scale_specs
 from rope_kernels.runtime.devices import Stream
 from rope_kernels.spec import Angles, DType, FmaOrder, Quantizer
 from rope_kernels.tables.frequencies import Frequencies
@@ -162,17 +162,17 @@ class TailRoPEForward(RotaryForward):
     def _reference(self, tensors: Any) -> None:
         reference.run(self._widest, tensors)
 
-    def _tensors(self, mode: bool) -> Mapping[str, Form]:
+    def _tensors(self, mode: bool) -> Mapping[str, TensorSpec]:
         x, pairs = self._heads(self._q_heads, role="q"), self._rotation.pairs
         quantizer, head_dim = self._quantizer(mode), self._rotation.head_dim
-        out: Form = x.output("x", role="q_out")
+        out: TensorSpec = x.output("x", role="q_out")
         if quantizer and not self._round_trip:
             codes = Heads(layouts.codes_dtype(quantizer), self._q_heads, quantizer.code_bytes(head_dim), role="q_out")
-            out = codes_form(codes, self._widest, quantizer, head_dim)
+            out = codes_spec(codes, self._widest, quantizer, head_dim)
         return {
             "x": x,
             "out": out,
-            **scale_forms(quantizer, self._q_heads * head_dim, kept=not self._round_trip),
+            **scale_specs(quantizer, self._q_heads * head_dim, kept=not self._round_trip),
             "positions": Indices().only_if(self._frequencies, "the op has no frequencies, and so takes cos and sin"),
             "cos": self._angle_rows("tokens", pairs),
             "sin": self._angle_rows("tokens", pairs, role="sin"),

@@ -10,7 +10,7 @@ import torch
 from rope_kernels import arguments
 from rope_kernels.checks.errors import ShapeError
 from rope_kernels.checks.symbols import any_of
-from rope_kernels.checks.tensors import Form, Scale, Sizes
+from rope_kernels.checks.tensors import Scale, Sizes, TensorSpec
 from rope_kernels.checks.views import View, require_shape, show
 from rope_kernels.quantization import layouts
 from rope_kernels.spec import Index, Quantizer, Spec
@@ -19,10 +19,10 @@ TILED_ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
-class GroupScales(Form):
+class GroupScales(TensorSpec):
     """The scales of `[tokens, width]` values, in the quantizer's layout."""
 
-    record: ClassVar[Any] = arguments.GroupScales
+    record: ClassVar[Any] = arguments.GroupScalesArg
     quantizer: Quantizer
     width: int
 
@@ -35,7 +35,7 @@ class GroupScales(Form):
 class ExpertGroupScales(GroupScales):
     """The scales of `[experts, rows, width]` values."""
 
-    record = arguments.Experts
+    record = arguments.ExpertsArg
 
     def describe(self, view: View, sizes: Sizes) -> Sequence[Index]:
         require_scales(self.quantizer, view, (sizes["experts"], sizes["rows"], self.width))
@@ -43,10 +43,10 @@ class ExpertGroupScales(GroupScales):
 
 
 @dataclass(frozen=True)
-class ExpertScale(Form):
+class ExpertScale(TensorSpec):
     """One value, or one for each expert."""
 
-    record = arguments.ExpertScale
+    record = arguments.ExpertScaleArg
     dtype: torch.dtype = torch.float32
 
     def describe(self, view: View, sizes: Sizes) -> Sequence[Index]:
@@ -54,14 +54,16 @@ class ExpertScale(Form):
         return (0 if prod(view.shape) == 1 else view.strides[0],)
 
 
-def codes_form(rows: Form, spec: Spec, quantizer: Quantizer, width: int) -> Form:
+def codes_spec(rows: TensorSpec, spec: Spec, quantizer: Quantizer, width: int) -> TensorSpec:
     """`rows` of codes as an output, where `width` values run without a gap."""
     access = spec.code_access(quantizer)
     vector = gcd(quantizer.code_bytes(width), access)
     return rows.output(vector=vector, narrowing=spec.access // access, option="quantize")
 
 
-def scale_forms(quantizer: Quantizer | None, width: int, *, masked: bool = False, kept: bool = True) -> dict[str, Form]:
+def scale_specs(
+    quantizer: Quantizer | None, width: int, *, masked: bool = False, kept: bool = True
+) -> dict[str, TensorSpec]:
     """`scales_out` and `scale`. `kept` is false in a round trip, whose scales are not stored."""
     if quantizer is None:
         return dict.fromkeys(("scales_out", "scale"), Scale().only_if(False, "quantize is None"))
@@ -111,12 +113,12 @@ def require_codes(quantizer: Quantizer | None, out: View, values: Sequence[Index
 def require_quantized(quantizer: Quantizer | None, views: Any, values: Sequence[Index], *, kept: bool = True) -> None:
     """All that a function checks of `scales_out` and `scale`, for values of that shape."""
     quantizer = quantizer and layouts.for_scales(quantizer, views.scales_out)
-    for name, form in scale_forms(quantizer, 0, kept=kept).items():
+    for name, declared in scale_specs(quantizer, 0, kept=kept).items():
         view = getattr(views, name)
-        if view and form.refused:
-            raise ValueError(f"{name} must be None when {form.refused}, got a Tensor")
-        if not form.refused:
-            require_dtype(name, view, form.dtype)
+        if view and declared.refused:
+            raise ValueError(f"{name} must be None when {declared.refused}, got a Tensor")
+        if not declared.refused:
+            require_dtype(name, view, declared.dtype)
     if quantizer and views.scales_out:
         require_scales(quantizer, views.scales_out, values)
     if views.scale:
