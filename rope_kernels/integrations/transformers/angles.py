@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from rope_kernels.integrations.transformers.probing import BATCH, TOKENS, LeftAlone, device_of, noise, probing
 from rope_kernels.integrations.transformers.rewiring import Swap, is_inference, subclass
-from rope_kernels.integrations.transformers.static_cache import Reservation, stored
+from rope_kernels.integrations.transformers.static_cache import Reservation, materialized
 
 # Where a row of cos holds each angle for the second time.
 Repeat = Literal["halves", "neighbours", "nowhere"]
@@ -40,10 +40,10 @@ def with_table(cos: Tensor, sin: Tensor, repeat: Repeat, batch: int) -> Angles:
     """`cos` and `sin` are `[batch or 1, length, width]`."""
     rows, length = cos.shape[:2]
     angles = Angles((cos, sin))
-    angles.table = stored(torch.cat([_once(cos, repeat), _once(sin, repeat)], dim=-1)).flatten(0, 1)
+    angles.table = materialized(torch.cat([_distinct(cos, repeat), _distinct(sin, repeat)], dim=-1)).flatten(0, 1)
     angles.layout = Layout(repeat, angles.table.shape[1], cos.dtype)
     angles.tokens = (batch, length)
-    angles.positions = stored(torch.arange(rows * length, device=cos.device).repeat(batch // rows))
+    angles.positions = materialized(torch.arange(rows * length, device=cos.device).repeat(batch // rows))
     # An eager caller can keep the angles past their step, and change the cache meanwhile.
     angles.reservations = [] if torch.compiler.is_compiling() else None
     return angles
@@ -51,12 +51,12 @@ def with_table(cos: Tensor, sin: Tensor, repeat: Repeat, batch: int) -> Angles:
 
 def random_angles(layout: Layout, device: torch.device, batch: int = BATCH, tokens: int = TOKENS) -> Angles:
     """Real angles would hide a mistake in the slow channels, which hardly turn."""
-    turns = 3 * noise(batch, tokens, layout.rotary_dim // 2, seed=1)
-    cos, sin = (_repeated(part, layout.repeat).to(device, layout.dtype) for part in (turns.cos(), turns.sin()))
+    radians = 3 * noise(batch, tokens, layout.rotary_dim // 2, seed=1)
+    cos, sin = (_repeated(part, layout.repeat).to(device, layout.dtype) for part in (radians.cos(), radians.sin()))
     return with_table(cos, sin, layout.repeat, batch)
 
 
-def swap_embedding(embedding: nn.Module, dtype: torch.dtype) -> tuple[Swap, Layouts]:
+def plan_embedding(embedding: nn.Module, dtype: torch.dtype) -> tuple[Swap, Layouts]:
     with probing(embedding):
         typed = "layer_type" in inspect.signature(embedding.forward).parameters
         config: Any = getattr(embedding, "config", None)
@@ -66,9 +66,13 @@ def swap_embedding(embedding: nn.Module, dtype: torch.dtype) -> tuple[Swap, Layo
         raise LeftAlone("it gives no cos and sin of shape [batch, length, width]")
     parts = [part for sample in samples.values() for part in sample]
     repeat: Repeat = next(
-        repeat for repeat in get_args(Repeat) if all(torch.equal(_repeated(_once(x, repeat), repeat), x) for x in parts)
+        repeat
+        for repeat in get_args(Repeat)
+        if all(torch.equal(_repeated(_distinct(x, repeat), repeat), x) for x in parts)
     )
-    layouts = {name: Layout(repeat, 2 * _once(cos, repeat).shape[-1], cos.dtype) for name, (cos, *_) in samples.items()}
+    layouts = {
+        name: Layout(repeat, 2 * _distinct(cos, repeat).shape[-1], cos.dtype) for name, (cos, *_) in samples.items()
+    }
     stock: type = type(embedding)
     return Swap(_embedding_class(stock, repeat), "a table of its cos and sin"), layouts
 
@@ -100,7 +104,7 @@ def _embedding_class(stock: type[nn.Module], repeat: Repeat) -> type[nn.Module]:
     return subclass(stock, forward=forward)
 
 
-def _once(x: Tensor, repeat: Repeat) -> Tensor:
+def _distinct(x: Tensor, repeat: Repeat) -> Tensor:
     if repeat == "halves":
         return x[..., : x.shape[-1] // 2]
     return x[..., ::2] if repeat == "neighbours" else x

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import rope_kernels as rk
 from rope_kernels.integrations.transformers.angles import Layout, random_angles
-from rope_kernels.integrations.transformers.observing import Event, Rig, Trace, same_heads
+from rope_kernels.integrations.transformers.observing import CallRecorder, LayerProbe, RecordedCall, same_heads
 from rope_kernels.integrations.transformers.probing import (
     BATCH,
     CPU,
@@ -32,14 +32,14 @@ class NeverRotates(LeftAlone):
     """No other swap of the rotary function would run either."""
 
 
-def swap_prologue(layer: nn.Module, dtype: torch.dtype, layout: Layout, *, qk_norm: bool, cache_write: bool) -> Swap:
+def plan_prologue(layer: nn.Module, dtype: torch.dtype, layout: Layout, *, qk_norm: bool, cache_write: bool) -> Swap:
     stock: type = type(layer)
     with probing(layer):
         hidden = hidden_states(layer, dtype)
-        rig = Rig(layer, hidden, random_angles(layout, hidden.device))
-        trace = rig.trace()
-        rotation = _only_rotation(trace, rig)
-        head_axis, options = _rotation_options(global_of(rig.forward, ROTARY_FUNCTION), rotation, layout)
+        probe = LayerProbe(layer, hidden, random_angles(layout, hidden.device))
+        trace = probe.trace()
+        rotation = _only_rotation(trace, probe)
+        head_axis, options = _rotation_options(global_of(probe.forward, ROTARY_FUNCTION), rotation, layout)
         norms, norm_options = _norms(layer, trace, dtype) if qk_norm else ((), {})
         caches = cache_write and head_axis == 1 and _goes_straight_to_cache(trace)
         options = {**options, **norm_options, "qk_norm": bool(norms), "dtype": dtype, "table_dtype": layout.dtype}
@@ -51,10 +51,10 @@ def swap_prologue(layer: nn.Module, dtype: torch.dtype, layout: Layout, *, qk_no
             norms,
             op=_prepared(hidden.device, **options),
             caching_op=_prepared(hidden.device, cache_dtype=dtype, **options) if caches else None,
-            cache_argument=rig.cache_argument if caches else None,
+            cache_argument=probe.cache_argument if caches else None,
         )
         new_class = fused_class(stock, prologue)
-        _check_whole_layer(rig, prologue, new_class)
+        _check_whole_layer(probe, prologue, new_class)
     return Swap(new_class, " + ".join(["QK-norm"] * bool(norms) + ["RoPE"] + ["cache write"] * caches))
 
 
@@ -66,18 +66,18 @@ def _prepared(device: torch.device, **options: Any) -> rk.FusedRoPEForward:
     return rk.FusedRoPEForward(alignment=alignment, **options).prepare(device)
 
 
-def _only_rotation(trace: Trace, rig: Rig) -> Event:
+def _only_rotation(trace: CallRecorder, probe: LayerProbe) -> RecordedCall:
     if not trace.rotations:
         raise NeverRotates(f"it does not call {ROTARY_FUNCTION}")
     rotation, *others = trace.rotations
-    if others or list(map(id, rotation.args[2:4])) != list(map(id, rig.angles)):
+    if others or list(map(id, rotation.args[2:4])) != list(map(id, probe.angles)):
         raise LeftAlone("it does not rotate Q and K in one call, by the cos and sin that it is given")
-    if any(x.dtype != rig.hidden.dtype for x in (*rotation.args[:2], *rotation.result)):
+    if any(x.dtype != probe.hidden.dtype for x in (*rotation.args[:2], *rotation.result)):
         raise LeftAlone("its Q and K are not in the model's dtype")
     return rotation
 
 
-def _rotation_options(function: Method, rotation: Event, layout: Layout) -> tuple[int, Options]:
+def _rotation_options(function: Method, rotation: RecordedCall, layout: Layout) -> tuple[int, Options]:
     """The axis of the heads, and the options with which the op equals the model's rotary function."""
     q, k = (noise(*x.shape, seed=seed) for seed, x in enumerate(rotation.args[:2], start=2))
     angles = random_angles(layout._replace(dtype=torch.float32), CPU)
@@ -101,11 +101,11 @@ def _rotation_options(function: Method, rotation: Event, layout: Layout) -> tupl
     raise LeftAlone(f"its {ROTARY_FUNCTION} differs from the kernels' rotation")
 
 
-def _norms(layer: nn.Module, trace: Trace, dtype: torch.dtype) -> tuple[tuple[Norm, ...], Options]:
+def _norms(layer: nn.Module, trace: CallRecorder, dtype: torch.dtype) -> tuple[tuple[Norm, ...], Options]:
     """The norms of Q and K with the op's options for them, or neither if the op cannot take both."""
     norms, options = [], []
     for x in trace.rotations[0].args[:2]:
-        if (name := _sole_source(trace, x)) is None:
+        if (name := _producing_child(trace, x)) is None:
             return (), {}
         module = getattr(layer, name)
         weight = getattr(module, "weight", None)
@@ -117,12 +117,12 @@ def _norms(layer: nn.Module, trace: Trace, dtype: torch.dtype) -> tuple[tuple[No
     return tuple(norms), {**options[0], "weight_dtype": weight_dtype or dtype}
 
 
-def _sole_source(trace: Trace, x: Tensor) -> str | None:
+def _producing_child(trace: CallRecorder, x: Tensor) -> str | None:
     """The child that made these heads from others like them, if it ran for nothing but the rotation."""
     rotation, names = trace.rotations[0], [name for name, _ in trace.children]
-    for name, event in trace.children:
-        if same_heads(event.result, x) and [getattr(arg, "shape", None) for arg in event.args] == [event.result.shape]:
-            used_elsewhere = trace.is_read(x, event.stop, rotation.start) or trace.is_read(x, rotation.stop, None)
+    for name, call in trace.children:
+        if same_heads(call.result, x) and [getattr(arg, "shape", None) for arg in call.args] == [call.result.shape]:
+            used_elsewhere = trace.is_read(x, call.stop, rotation.start) or trace.is_read(x, rotation.stop, None)
             return None if used_elsewhere or names.count(name) > 1 else name
     return None
 
@@ -136,17 +136,17 @@ def _norm_options(norm: nn.Module, head_dim: int) -> Options | None:
     weights = {name: noise(head_dim, seed=1) for name in shapes}
     x = noise(TOKENS, 1, head_dim) * torch.logspace(-5, 3, TOKENS, dtype=torch.float32, device=CPU).view(-1, 1, 1)
     wanted, got = torch.func.functional_call(norm, weights, (x,)), torch.empty_like(x)
-    unturned = {"positions": torch.full((TOKENS,), -1, device=CPU), "cos_sin": noise(1, head_dim)}
+    unrotated = {"positions": torch.full((TOKENS,), -1, device=CPU), "cos_sin": noise(1, head_dim)}
     for offset in (0.0, 1.0):
         options = {"eps": eps, "norm_weights": bool(weights), "weight_offset": offset}
         op = _prepared(CPU, num_heads=1, num_kv_heads=0, head_dim=head_dim, dtype=torch.float32, **options)
-        op.execute(x, q_out=got, q_weight=weights.get("weight"), **unturned)
+        op.execute(x, q_out=got, q_weight=weights.get("weight"), **unrotated)
         if same_formula(got, wanted):
             return options
     return None
 
 
-def _goes_straight_to_cache(trace: Trace) -> bool:
+def _goes_straight_to_cache(trace: CallRecorder) -> bool:
     """Whether the rotation can wait for the one `update`, which takes its K as it is, and a V like it."""
     if len(trace.updates) != 1 or len(trace.updates[0].args) < 3:
         return False
@@ -156,13 +156,13 @@ def _goes_straight_to_cache(trace: Trace) -> bool:
     return k is rotation.result[1] and v is not k and (v.shape, v.dtype) == (k.shape, k.dtype) and not used_before
 
 
-def _check_whole_layer(rig: Rig, prologue: Prologue, new_class: type[nn.Module]) -> None:
+def _check_whole_layer(probe: LayerProbe, prologue: Prologue, new_class: type[nn.Module]) -> None:
     """With the layer's own weights, device and dtype, and so with the kernels that it will run."""
-    layer, stock = rig.layer, type(rig.layer)
-    wanted = list(rig.results(rig.forward))
+    layer, stock = probe.layer, type(probe.layer)
+    wanted = list(probe.results(probe.forward))
     layer.__class__ = new_class
     try:
-        got = list(rig.results(fused_forward(rig.forward, prologue)))
+        got = list(probe.results(fused_forward(probe.forward, prologue)))
     finally:
         layer.__class__ = stock
     require_same_results(got, wanted, prologue.dtype)

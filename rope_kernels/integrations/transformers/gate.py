@@ -56,7 +56,7 @@ def activation_name(module: nn.Module) -> str | None:
     return names[0] if len(names) == 1 else None
 
 
-def swap_gate(mlp: nn.Module, name: str, dtype: torch.dtype) -> Swap:
+def plan_gate(mlp: nn.Module, name: str, dtype: torch.dtype) -> Swap:
     stock: type = type(mlp)
     checked_class: type = type(getattr(mlp, name))
     if len(parameter_names(type(mlp).forward)) != 1:

@@ -19,7 +19,7 @@ from rope_kernels.integrations.transformers.rewiring import Method, global_of, r
 CACHE_ARGUMENTS = ("cache", "past_key_values", "layer_past")
 
 
-class Event(NamedTuple):
+class RecordedCall(NamedTuple):
     """A call of a child, the rotary function or `update`. `start` and `stop` count the reads before its two ends."""
 
     args: tuple[Any, ...]
@@ -29,33 +29,33 @@ class Event(NamedTuple):
     stop: int
 
 
-class Trace(TorchDispatchMode):
+class CallRecorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.reads: list[Tensor] = []
-        self.children: list[tuple[str, Event]] = []
-        self.rotations: list[Event] = []
-        self.updates: list[Event] = []
+        self.children: list[tuple[str, RecordedCall]] = []
+        self.rotations: list[RecordedCall] = []
+        self.updates: list[RecordedCall] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not func.is_view:
             self.reads += tensors_in((args, kwargs))
         return func(*args, **(kwargs or {}))
 
-    def noting(self, function: Method, events: list[Event]) -> Method:
-        def noted(*args: Any, **kwargs: Any) -> Any:
+    def recording(self, function: Method, calls: list[RecordedCall]) -> Method:
+        def recorded(*args: Any, **kwargs: Any) -> Any:
             start = len(self.reads)
             result = function(*args, **kwargs)
-            events.append(Event(args, kwargs, result, start, len(self.reads)))
+            calls.append(RecordedCall(args, kwargs, result, start, len(self.reads)))
             return result
 
-        return noted
+        return recorded
 
     def is_read(self, x: Tensor, start: int, stop: int | None) -> bool:
         return any(_share_memory(x, read) for read in self.reads[start:stop])
 
 
-class Rig:
+class LayerProbe:
     """Calls a layer with no attention backend, so that no mask is needed and Q, K and V can be seen as it gets them."""
 
     def __init__(self, layer: nn.Module, hidden: Tensor, angles: Angles) -> None:
@@ -67,10 +67,10 @@ class Rig:
     def get_interface(self, *_: object) -> Method:
         return self._attend
 
-    def trace(self) -> Trace:
-        trace, cache = Trace(), self._new_cache()
-        cache.update = trace.noting(cache.update, trace.updates)
-        rotate = trace.noting(global_of(self.forward, ROTARY_FUNCTION), trace.rotations)
+    def trace(self) -> CallRecorder:
+        trace, cache = CallRecorder(), self._new_cache()
+        cache.update = trace.recording(cache.update, trace.updates)
+        rotate = trace.recording(global_of(self.forward, ROTARY_FUNCTION), trace.rotations)
         with ExitStack() as stack:
             for name, child in self.layer.named_children():
                 stack.enter_context(child.register_forward_hook(_child_hook(trace, name)))
@@ -119,8 +119,8 @@ def _share_memory(a: object, b: object) -> bool:
     return type(a) is Tensor and type(b) is Tensor and a.untyped_storage() is b.untyped_storage()
 
 
-def _child_hook(trace: Trace, name: str) -> Callable[[nn.Module, Any, Any], None]:
+def _child_hook(trace: CallRecorder, name: str) -> Callable[[nn.Module, Any, Any], None]:
     def note(_child: nn.Module, args: Any, result: Any) -> None:
-        trace.children.append((name, Event(args, {}, result, len(trace.reads), len(trace.reads))))
+        trace.children.append((name, RecordedCall(args, {}, result, len(trace.reads), len(trace.reads))))
 
     return note

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from torch import nn
 from transformers import PreTrainedModel
 
+from rope_kernels.integrations.transformers.planner import PatchPlanner
 from rope_kernels.integrations.transformers.rewiring import stock_class
-from rope_kernels.integrations.transformers.survey import Survey
 
 
 class Patch:
@@ -19,10 +19,10 @@ class Patch:
         left: Why a module that was checked keeps its own code, by module name.
     """
 
-    def __init__(self, survey: Survey) -> None:
-        self.swapped = {name: swap.description for name, swap in survey.swaps.items()}
-        self.left = survey.left
-        self._modules = [survey.modules[name] for name in survey.swaps]
+    def __init__(self, planner: PatchPlanner) -> None:
+        self.swapped = {name: swap.description for name, swap in planner.swaps.items()}
+        self.left = planner.left
+        self._modules = [planner.modules[name] for name in planner.swaps]
 
     def undo(self) -> None:
         """Give every swapped module its own code back, and empty `swapped`."""
@@ -46,7 +46,7 @@ def patch(
 ) -> Patch:
     """Swap the kernels into a transformers model, in place, wherever they give the results of the code they replace.
 
-    Call it once the model is on its device and in its dtype, and before `torch.compile`. No weight is copied or
+    FusedCall it once the model is on its device and in its dtype, and before `torch.compile`. No weight is copied or
     renamed. The kernels run in eval mode with gradients off, and the model's own code runs at all other times.
     A second call replaces the first.
 
@@ -68,16 +68,16 @@ def patch(
     if not isinstance(model, nn.Module) or not any(isinstance(part, PreTrainedModel) for part in model.modules()):
         raise TypeError(f"model must be or hold a transformers PreTrainedModel, got {type(model).__name__}")
     _restore(model.modules())
-    survey = Survey(model)
+    planner = PatchPlanner(model)
     if rope:
-        survey.check_attention(qk_norm=qk_norm, cache_write=cache_write)
+        planner.plan_attention(qk_norm=qk_norm, cache_write=cache_write)
     if gate:
-        survey.check_gates()
+        planner.plan_gates()
     if projections:
-        survey.check_projections()
-    for name, swap in survey.swaps.items():
-        survey.modules[name].__class__ = swap.new_class
-    return Patch(survey)
+        planner.plan_projections()
+    for name, swap in planner.swaps.items():
+        planner.modules[name].__class__ = swap.new_class
+    return Patch(planner)
 
 
 def _restore(modules: Iterable[nn.Module]) -> None:

@@ -28,7 +28,7 @@ class Projection:
     in_features: int
     has_bias: bool
 
-    def serves(self, linear: Any, x: Any) -> bool:
+    def supports(self, linear: Any, x: Any) -> bool:
         """All that torch.compile can see, which is not where a tensor lies."""
         weight, bias = linear.weight, linear.bias
         return (
@@ -46,13 +46,13 @@ class Projection:
         return is_dense and x.device == self.device and x.dtype == self.dtype and x.is_contiguous()
 
 
-def swap_projection(linear: nn.Module) -> Swap:
+def plan_projection(linear: nn.Module) -> Swap:
     if type(linear) is not nn.Linear:
         raise LeftAlone(f"its class, {type(linear).__module__}.{type(linear).__name__}, is not nn.Linear itself")
     with probing(linear):
         projection = _projection_of(linear)
         hidden = hidden_states(linear, projection.dtype)
-        if not projection.serves(linear, hidden):
+        if not projection.supports(linear, hidden):
             raise LeftAlone("its weights are not plain contiguous tensors of one dtype")
         tensors = _tensors(linear, hidden)
         try:
@@ -79,7 +79,7 @@ def _projecting_class(projection: Projection) -> type[nn.Module]:
     target = tracing.target(_traced)
 
     def forward(self: nn.Linear, input: Tensor) -> Tensor:
-        if not (can_skip(self, new_class) and projection.serves(self, input)):
+        if not (can_skip(self, new_class) and projection.supports(self, input)):
             return nn.Linear.forward(self, input)
         tensors = _tensors(self, input)
         if torch.compiler.is_compiling():

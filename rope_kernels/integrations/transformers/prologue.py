@@ -39,7 +39,7 @@ class Prologue:
     caching_op: rk.FusedRoPEForward | None
     cache_argument: str | None
 
-    def serves(self, layer: nn.Module, hidden: Any, angles: Any) -> bool:
+    def supports(self, layer: nn.Module, hidden: Any, angles: Any) -> bool:
         return (
             isinstance(angles, Angles)
             and isinstance(hidden, Tensor)
@@ -52,7 +52,7 @@ class Prologue:
         )
 
 
-class Call:
+class FusedCall:
     """One call of one layer. It stands in for cos, sin and the cache."""
 
     def __init__(self, prologue: Prologue, layer: nn.Module, angles: Angles, cache: Any) -> None:
@@ -129,13 +129,13 @@ def fused_forward(stock: Method, prologue: Prologue) -> Method:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(names[: len(args)], args, strict=True), **kwargs)
         angles: Any = arguments.get("position_embeddings")
-        if not prologue.serves(self, arguments.get(names[0]), angles):
+        if not prologue.supports(self, arguments.get(names[0]), angles):
             return stock(self, *args, **kwargs)
         name = prologue.cache_argument
         if name and static_cache.is_plain(arguments.get(name)):
-            call = arguments[name] = Call(prologue, self, angles, arguments[name])
+            call = arguments[name] = FusedCall(prologue, self, angles, arguments[name])
         else:
-            call = Call(prologue, self, angles, None)
+            call = FusedCall(prologue, self, angles, None)
         arguments["position_embeddings"] = (call, call)
         result = rewired(self, **arguments)
         call.finish()
@@ -161,7 +161,7 @@ def _is_unchanged(module: Any, norm: Norm) -> bool:
     return can_skip(module, norm.checked_class) and (not norm.weight_dtype or module.weight.dtype == norm.weight_dtype)
 
 
-def _rotate(q: Tensor, k: Tensor, cos: Call, *_: object, **__: object) -> tuple[Tensor, Tensor]:
+def _rotate(q: Tensor, k: Tensor, cos: FusedCall, *_: object, **__: object) -> tuple[Tensor, Tensor]:
     return cos.rotate(q, k)
 
 

@@ -47,21 +47,21 @@ class Rotation:
         if len(args) in (4, 5) and all(name == "unsqueeze_dim" for name in kwargs):
             q, k, cos, sin, *rest = args
             head_axis = kwargs.get("unsqueeze_dim", rest[0] if rest else 1)
-            if self._serves(q, k, cos, head_axis):
+            if self._supports(q, k, cos, head_axis):
                 return rk.apply_rotary_pos_emb(q, k, cos, sin, head_axis, interleaved=self.interleaved)
         return self.stock(*args, **kwargs)
 
     def vision(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
         """Heads are `[tokens, heads, head_dim]`, with or without a batch of one, and angles `[tokens, width]`."""
         q_rows, k_rows = (x[None] if x.dim() == 3 else x for x in (q, k))
-        if self._serves(q_rows, k_rows, cos[None], 2):
+        if self._supports(q_rows, k_rows, cos[None], 2):
             q_out, k_out = rk.apply_rotary_pos_emb(
                 q_rows, k_rows, cos[None], sin[None], 2, interleaved=self.interleaved
             )
             return q_out.view(q.shape), k_out.view(k.shape)
         return self.stock(q, k, cos, sin)
 
-    def _serves(self, q: Tensor, k: Tensor | None, cos: Tensor, head_axis: int) -> bool:
+    def _supports(self, q: Tensor, k: Tensor | None, cos: Tensor, head_axis: int) -> bool:
         if k is None or (q.dim(), k.dim(), cos.dim()) != (4, 4, 3) or head_axis not in (1, 2):
             return False
         batch, tokens, head_dim = q.shape[0], q.shape[3 - head_axis], q.shape[3]
@@ -78,7 +78,7 @@ def rotary_function_name(module: nn.Module) -> str | None:
     return next((name for name in names_in(type(module).forward) if name in (ROTARY_FUNCTION, VISION_FUNCTION)), None)
 
 
-def swap_rotation(layer: nn.Module, name: str, dtype: torch.dtype) -> Swap:
+def plan_rotation(layer: nn.Module, name: str, dtype: torch.dtype) -> Swap:
     stock: type = type(layer)
     with probing(layer):
         device, function = device_of(layer), global_of(type(layer).forward, name)

@@ -47,7 +47,7 @@ def take_slots(cache: Any, layer: Any, k: Tensor, reservations: list[Reservation
     return mine.slots
 
 
-def stored(x: Tensor) -> Tensor:
+def materialized(x: Tensor) -> Tensor:
     """The same values, which Inductor must now keep in memory. Else it computes them anew for each op of ours."""
     x = x.contiguous()
     return x.as_strided([*x.shape], x.stride())  # vLLM's compiler would spread a torch.Size over the arguments
@@ -59,7 +59,7 @@ def _is_like(part: Any, shape: tuple[int, ...], k: Tensor) -> bool:
 
 def _reserve(layers: list[Any], tokens: int) -> list[Reservation]:
     lengths = [layer.cumulative_length for layer in layers]
-    slots = stored(_slots(torch.stack(lengths), layers[0].keys, tokens))
+    slots = materialized(_slots(torch.stack(lengths), layers[0].keys, tokens))
     # Inductor makes one kernel of a foreach op, where a loop would give one for each layer.
     grown = torch._foreach_add(lengths, tokens)
     return [Reservation(layer, slots[index], grown[index]) for index, layer in enumerate(layers)]

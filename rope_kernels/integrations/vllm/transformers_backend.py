@@ -19,7 +19,7 @@ from rope_kernels.integrations.engines.deferred import rotated
 from rope_kernels.integrations.engines.fallbacks import Unsupported
 from rope_kernels.integrations.engines.hooks import inherits
 from rope_kernels.integrations.engines.proxy import FusedLayer, forward_function, is_host_bound
-from rope_kernels.integrations.transformers.angles import Angles, Layout, random_angles, swap_embedding
+from rope_kernels.integrations.transformers.angles import Angles, Layout, plan_embedding, random_angles
 from rope_kernels.integrations.transformers.probing import CPU, LeftAlone, noise, same_formula
 from rope_kernels.integrations.transformers.prologue import ROTARY_FUNCTION
 from rope_kernels.integrations.transformers.rewiring import stock_class, subclass
@@ -81,7 +81,7 @@ def find_rotation(config: Any, model: nn.Module, layer: Any) -> Rotation | None:
     embedding: Any = owners[-1].rotary_emb
     try:
         if not hasattr(embedding, _PROBED):
-            setattr(embedding, _PROBED, swap_embedding(embedding, config.model_config.dtype))
+            setattr(embedding, _PROBED, plan_embedding(embedding, config.model_config.dtype))
     except LeftAlone as reason:
         raise Unsupported(f"{stock_class(embedding).__name__}: {reason}") from reason
     _, layouts = getattr(embedding, _PROBED)

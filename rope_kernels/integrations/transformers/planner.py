@@ -9,46 +9,46 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from rope_kernels.integrations.transformers.angles import Layout, Layouts, swap_embedding
-from rope_kernels.integrations.transformers.attention import NeverRotates, swap_prologue
-from rope_kernels.integrations.transformers.gate import activation_name, swap_gate
+from rope_kernels.integrations.transformers.angles import Layout, Layouts, plan_embedding
+from rope_kernels.integrations.transformers.attention import NeverRotates, plan_prologue
+from rope_kernels.integrations.transformers.gate import activation_name, plan_gate
 from rope_kernels.integrations.transformers.probing import LeftAlone
-from rope_kernels.integrations.transformers.projection import swap_projection
+from rope_kernels.integrations.transformers.projection import plan_projection
 from rope_kernels.integrations.transformers.prologue import ROTARY_FUNCTION, parameter_names
 from rope_kernels.integrations.transformers.rewiring import Swap, names_in
-from rope_kernels.integrations.transformers.rotation import rotary_function_name, swap_rotation
+from rope_kernels.integrations.transformers.rotation import plan_rotation, rotary_function_name
 
 
-class Survey:
+class PatchPlanner:
     def __init__(self, model: nn.Module) -> None:
         self.modules = dict(model.named_modules())
         self.swaps: dict[str, Swap] = {}
         self.left: dict[str, str] = {}
 
-    def check_attention(self, **parts: bool) -> None:
+    def plan_attention(self, **parts: bool) -> None:
         embeddings = {}
         for name, module in self.modules.items():
             if type(module).__name__.endswith("RotaryEmbedding"):
                 with suppress(LeftAlone):
-                    embeddings[name] = swap_embedding(module, self._dtype(name))
+                    embeddings[name] = plan_embedding(module, self._dtype(name))
         for name, module in self.modules.items():
             if _rotates(module):
-                with self._noting_reason(name):
+                with self._recording_reason(name):
                     self.swaps |= self._attention_swaps(name, embeddings, parts)
 
-    def check_gates(self) -> None:
+    def plan_gates(self) -> None:
         for name, module in self.modules.items():
             if name not in self.swaps and name not in self.left and (activation := activation_name(module)):
-                with self._noting_reason(name):
-                    self.swaps[name] = swap_gate(module, activation, self._dtype(name))
+                with self._recording_reason(name):
+                    self.swaps[name] = plan_gate(module, activation, self._dtype(name))
 
-    def check_projections(self) -> None:
+    def plan_projections(self) -> None:
         for name, module in self.modules.items():
             # Not by class, so that the report names quantized layers and adapters too.
             if hasattr(module, "in_features") and _is_attention_or_mlp(self.modules[name.rpartition(".")[0]]):
-                with self._noting_reason(name):
+                with self._recording_reason(name):
                     self._owner(name)
-                    self.swaps[name] = swap_projection(module)
+                    self.swaps[name] = plan_projection(module)
 
     def _attention_swaps(
         self, name: str, embeddings: dict[str, tuple[Swap, Layouts]], parts: dict[str, bool]
@@ -60,14 +60,14 @@ class Survey:
             raise LeftAlone(f"it rotates by other code than {ROTARY_FUNCTION}")
         own = {other: found for other, found in embeddings.items() if self._owner(other) is self._owner(name)}
         if not own or function != ROTARY_FUNCTION or "position_embeddings" not in parameter_names(type(layer).forward):
-            return {name: swap_rotation(layer, function, dtype)}
+            return {name: plan_rotation(layer, function, dtype)}
         first, (_, layouts) = next(iter(own.items()))
         try:
-            fused = swap_prologue(layer, dtype, _layout_of(layer, self.modules[first], layouts), **parts)
+            fused = plan_prologue(layer, dtype, _layout_of(layer, self.modules[first], layouts), **parts)
         except NeverRotates:
             raise
         except LeftAlone as reason:
-            swap = swap_rotation(layer, function, dtype)
+            swap = plan_rotation(layer, function, dtype)
             return {name: swap._replace(description=f"{swap.description} alone, since {reason}")}
         return {other: swap for other, (swap, _) in own.items()} | {name: fused}
 
@@ -86,7 +86,7 @@ class Survey:
         return dtype
 
     @contextmanager
-    def _noting_reason(self, name: str) -> Iterator[None]:
+    def _recording_reason(self, name: str) -> Iterator[None]:
         try:
             yield
         except LeftAlone as reason:
