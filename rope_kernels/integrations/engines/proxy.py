@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
-from torch.nn.modules import module as torch_module
 
 from rope_kernels.integrations.engines.fallbacks import Unsupported, passed_on
+from rope_kernels.integrations.guards import CheckedParts
 
 
 class LayerProxy:
@@ -31,32 +31,6 @@ class LayerProxy:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.stand_ins["forward"](*args, **kwargs)
-
-
-class CheckedParts:
-    """The parts of a layer that a launch stands for, as the plugin found them."""
-
-    def __init__(self, layer: nn.Module, *names: str) -> None:
-        self._parts: list[tuple[nn.Module, str, nn.Module, Any]] = []
-        for name in names:
-            if (part := layer._modules.get(name)) is not None:
-                self.add(layer, name, part)
-
-    def add(self, owner: nn.Module, name: str, part: nn.Module) -> None:
-        self._parts.append((owner, name, part, vars(part).get("quant_method")))
-        if (inner := part._modules.get("act")) is not None:  # an activation in a wrapper
-            self.add(part, "act", inner)
-
-    def change(self) -> str | None:
-        """Why the parts themselves must run now, if they must."""
-        if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
-            return "every module has a forward hook"
-        for owner, name, part, quant_method in self._parts:
-            if owner._modules.get(name) is not part or part.__dict__.get("quant_method") is not quant_method:
-                return f"its {name} has been replaced"
-            if part._forward_hooks or part._forward_pre_hooks or "forward" in part.__dict__:
-                return f"its {name} has a hook"
-        return None
 
 
 class Variant:

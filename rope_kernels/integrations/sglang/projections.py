@@ -24,8 +24,8 @@ from rope_kernels.integrations.engines.projections import (
     plain_weight,
     project,
 )
-from rope_kernels.integrations.engines.proxy import CheckedParts
 from rope_kernels.integrations.engines.token_limits import token_limit
+from rope_kernels.integrations.guards import CheckedParts
 from rope_kernels.integrations.sglang import plugin
 from rope_kernels.runtime.tracing import is_compiling
 

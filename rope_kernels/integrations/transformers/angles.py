@@ -9,8 +9,11 @@ from typing import Any, Literal, NamedTuple, get_args
 import torch
 from torch import Tensor, nn
 
+from rope_kernels.integrations.dependencies import Dependencies, method_itself
+from rope_kernels.integrations.guards import is_hooked, is_inference, is_intercepted, is_plain
+from rope_kernels.integrations.transformers.edits import is_edited, unedited
 from rope_kernels.integrations.transformers.probing import BATCH, TOKENS, LeftAlone, device_of, noise, probing
-from rope_kernels.integrations.transformers.rewiring import Swap, is_inference, subclass
+from rope_kernels.integrations.transformers.rewiring import Swap, subclass
 from rope_kernels.integrations.transformers.static_cache import Reservation, materialized
 
 # Where a row of cos holds each angle for the second time.
@@ -35,9 +38,13 @@ class Angles(tuple[Tensor, Tensor]):
     positions: Tensor
     reservations: list[Reservation] | None
 
+    def has_table(self, layout: Layout) -> bool:
+        """Whether it has a table of this layout that still holds the values of cos and sin."""
+        return self.layout == layout and not (is_edited(self[0]) or is_edited(self[1]))
+
 
 def with_table(cos: Tensor, sin: Tensor, repeat: Repeat, batch: int) -> Angles:
-    """`cos` and `sin` are `[batch or 1, length, width]`."""
+    """`cos` and `sin`, which are `[batch or 1, length, width]`, with their table."""
     rows, length = cos.shape[:2]
     angles = Angles((cos, sin))
     angles.table = materialized(torch.cat([_distinct(cos, repeat), _distinct(sin, repeat)], dim=-1)).flatten(0, 1)
@@ -45,18 +52,33 @@ def with_table(cos: Tensor, sin: Tensor, repeat: Repeat, batch: int) -> Angles:
     angles.tokens = (batch, length)
     angles.positions = materialized(torch.arange(rows * length, device=cos.device).repeat(batch // rows))
     # An eager caller can keep the angles past their step, and change the cache meanwhile.
-    angles.reservations = [] if torch.compiler.is_compiling() else None
+    angles.reservations = [] if torch.compiler.is_dynamo_compiling() else None
     return angles
 
 
+def with_table_if_usable(embedding: nn.Module, hidden: Tensor, cos: Tensor, sin: Tensor, repeat: Repeat) -> Any:
+    """An embedding's result for `hidden`, with its table in the calls whose layers could read one."""
+    if is_inference(embedding, cos.device) and cos.dim() == 3 and cos.numel():
+        return with_table(cos, sin, repeat, hidden.shape[0] if cos.shape[0] == 1 else cos.shape[0])
+    return cos, sin
+
+
 def random_angles(layout: Layout, device: torch.device, batch: int = BATCH, tokens: int = TOKENS) -> Angles:
-    """Real angles would hide a mistake in the slow channels, which hardly turn."""
+    """Angles for a check. Real ones would hide a mistake in the slow channels, which hardly rotate."""
     radians = 3 * noise(batch, tokens, layout.rotary_dim // 2, seed=1)
     cos, sin = (_repeated(part, layout.repeat).to(device, layout.dtype) for part in (radians.cos(), radians.sin()))
-    return with_table(cos, sin, layout.repeat, batch)
+    return with_table(unedited(cos), unedited(sin), layout.repeat, batch)
 
 
 def plan_embedding(embedding: nn.Module, dtype: torch.dtype) -> tuple[Swap, Layouts]:
+    """The swap that adds a table to a rotary embedding's results, and the layouts of those tables."""
+    stock: type = type(embedding)
+    repeat, layouts = find_layouts(embedding, dtype)
+    return Swap(_embedding_class(stock, repeat, method_itself(stock, "forward")), "a table of its cos and sin"), layouts
+
+
+def find_layouts(embedding: nn.Module, dtype: torch.dtype) -> tuple[Repeat, Layouts]:
+    """How a rotary embedding repeats its angles, and the layout of its tables."""
     with probing(embedding):
         typed = "layer_type" in inspect.signature(embedding.forward).parameters
         config: Any = getattr(embedding, "config", None)
@@ -73,8 +95,7 @@ def plan_embedding(embedding: nn.Module, dtype: torch.dtype) -> tuple[Swap, Layo
     layouts = {
         name: Layout(repeat, 2 * _distinct(cos, repeat).shape[-1], cos.dtype) for name, (cos, *_) in samples.items()
     }
-    stock: type = type(embedding)
-    return Swap(_embedding_class(stock, repeat), "a table of its cos and sin"), layouts
+    return repeat, layouts
 
 
 def _samples(embedding: nn.Module, dtype: torch.dtype, layer_type: str | None) -> list[Tensor]:
@@ -93,18 +114,22 @@ def _samples(embedding: nn.Module, dtype: torch.dtype, layer_type: str | None) -
 
 
 @cache
-def _embedding_class(stock: type[nn.Module], repeat: Repeat) -> type[nn.Module]:
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        cos, sin = stock.forward(self, *args, **kwargs)
-        if is_inference(self, cos.device) and cos.dim() == 3 and cos.numel():
-            hidden = (*args, *kwargs.values())[0]
-            return with_table(cos, sin, repeat, hidden.shape[0] if cos.shape[0] == 1 else cos.shape[0])
-        return cos, sin
+def _embedding_class(stock: type[nn.Module], repeat: Repeat, code: Dependencies) -> type[nn.Module]:
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        result = stock.forward(self, *args, **kwargs)
+        if type(self) is not new_class or not code.are_unchanged() or is_hooked(self) or is_intercepted():
+            return result
+        cos, sin = result
+        if not (is_plain(cos) and is_plain(sin) and is_inference(self, cos.device)):
+            return result
+        return with_table_if_usable(self, (*args, *kwargs.values())[0], unedited(cos), unedited(sin), repeat)
 
-    return subclass(stock, forward=forward)
+    new_class = subclass(stock, forward=forward)
+    return new_class
 
 
 def _distinct(x: Tensor, repeat: Repeat) -> Tensor:
+    """The columns that hold each angle once."""
     if repeat == "halves":
         return x[..., : x.shape[-1] // 2]
     return x[..., ::2] if repeat == "neighbours" else x

@@ -1,15 +1,16 @@
 """Finds how much of an attention layer's prologue the fused op can take, and checks that swap."""
 
 from collections.abc import Mapping
-from functools import cache
 from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-import rope_kernels as rk
+from rope_kernels.integrations.guards import CheckedModule, is_hooked, is_plain
+from rope_kernels.integrations.transformers import static_cache
 from rope_kernels.integrations.transformers.angles import Layout, random_angles
+from rope_kernels.integrations.transformers.fused_op import fused_op, prepared
 from rope_kernels.integrations.transformers.observing import CallRecorder, LayerProbe, RecordedCall, same_heads
 from rope_kernels.integrations.transformers.probing import (
     BATCH,
@@ -23,16 +24,17 @@ from rope_kernels.integrations.transformers.probing import (
     same_formula,
 )
 from rope_kernels.integrations.transformers.prologue import ROTARY_FUNCTION, Norm, Prologue, fused_class, fused_forward
-from rope_kernels.integrations.transformers.rewiring import Method, Swap, can_skip, global_of
+from rope_kernels.integrations.transformers.rewiring import Method, Swap, dependencies_of_swap, global_of
 
 Options = Mapping[str, Any]
 
 
 class NeverRotates(LeftAlone):
-    """No other swap of the rotary function would run either."""
+    """Raised for a layer that never calls its rotary function, so that no swap of it would run."""
 
 
 def plan_prologue(layer: nn.Module, dtype: torch.dtype, layout: Layout, *, qk_norm: bool, cache_write: bool) -> Swap:
+    """The swap of a layer's rotation, with its norms and its cache write where they are wanted and can be fused."""
     stock: type = type(layer)
     with probing(layer):
         hidden = hidden_states(layer, dtype)
@@ -43,27 +45,22 @@ def plan_prologue(layer: nn.Module, dtype: torch.dtype, layout: Layout, *, qk_no
         norms, norm_options = _norms(layer, trace, dtype) if qk_norm else ((), {})
         caches = cache_write and head_axis == 1 and _goes_straight_to_cache(trace)
         options = {**options, **norm_options, "qk_norm": bool(norms), "dtype": dtype, "table_dtype": layout.dtype}
+        code = dependencies_of_swap(stock, ROTARY_FUNCTION)
         prologue = Prologue(
+            code + static_cache.skipped_code() if caches else code,
             hidden.device,
             dtype,
             layout,
             head_axis,
+            (options["num_heads"], options["head_dim"], options["num_kv_heads"], options["head_dim"]),
             norms,
-            op=_prepared(hidden.device, **options),
-            caching_op=_prepared(hidden.device, cache_dtype=dtype, **options) if caches else None,
+            op=fused_op(hidden.device, **options),
+            caching_op=fused_op(hidden.device, cache_dtype=dtype, **options) if caches else None,
             cache_argument=probe.cache_argument if caches else None,
         )
         new_class = fused_class(stock, prologue)
         _check_whole_layer(probe, prologue, new_class)
     return Swap(new_class, " + ".join(["QK-norm"] * bool(norms) + ["RoPE"] + ["cache write"] * caches))
-
-
-@cache
-def _prepared(device: torch.device, **options: Any) -> rk.FusedRoPEForward:
-    """Kept for good, as a captured graph may outlive its patch. These ops hold no table."""
-    # Weights that are mapped from a file have no alignment to speak of, and the torch backend needs none.
-    alignment = 16 if device.type == "cuda" else options["dtype"].itemsize
-    return rk.FusedRoPEForward(alignment=alignment, **options).prepare(device)
 
 
 def _only_rotation(trace: CallRecorder, probe: LayerProbe) -> RecordedCall:
@@ -94,7 +91,7 @@ def _rotation_options(function: Method, rotation: RecordedCall, layout: Layout) 
             "inverse": inverse,
         }
         q_rows, k_rows, *wanted_rows = (x.transpose(axis, 2).flatten(0, 1).clone() for x in (q, k, *wanted))
-        op = _prepared(CPU, qk_norm=False, dtype=torch.float32, **options)
+        op = prepared(CPU, alignment=4, qk_norm=False, dtype=torch.float32, **options)
         op.execute(q_rows, k_rows, q_out=q_rows, k_out=k_rows, positions=angles.positions, cos_sin=angles.table)
         if all(map(same_formula, (q_rows, k_rows), wanted_rows)):
             return axis, options
@@ -109,8 +106,12 @@ def _norms(layer: nn.Module, trace: CallRecorder, dtype: torch.dtype) -> tuple[t
             return (), {}
         module = getattr(layer, name)
         weight = getattr(module, "weight", None)
-        norms.append(Norm(name, type(module), None if weight is None else weight.dtype))
-        options.append(_norm_options(module, x.shape[-1]) if can_skip(module, type(module)) else None)
+        norms.append(Norm(name, CheckedModule.of(module), None if weight is None else weight.dtype))
+        # A launch would also skip the hooks of a norm's children.
+        is_opaque = (
+            is_hooked(module) or any(True for _ in module.children()) or not (weight is None or is_plain(weight))
+        )
+        options.append(None if is_opaque else _norm_options(module, x.shape[-1]))
     weight_dtype = norms[0].weight_dtype
     if options[0] is None or options[0] != options[1] or weight_dtype != norms[1].weight_dtype:
         return (), {}
@@ -139,7 +140,7 @@ def _norm_options(norm: nn.Module, head_dim: int) -> Options | None:
     unrotated = {"positions": torch.full((TOKENS,), -1, device=CPU), "cos_sin": noise(1, head_dim)}
     for offset in (0.0, 1.0):
         options = {"eps": eps, "norm_weights": bool(weights), "weight_offset": offset}
-        op = _prepared(CPU, num_heads=1, num_kv_heads=0, head_dim=head_dim, dtype=torch.float32, **options)
+        op = prepared(CPU, alignment=4, num_heads=1, num_kv_heads=0, head_dim=head_dim, dtype=torch.float32, **options)
         op.execute(x, q_out=got, q_weight=weights.get("weight"), **unrotated)
         if same_formula(got, wanted):
             return options
@@ -157,7 +158,7 @@ def _goes_straight_to_cache(trace: CallRecorder) -> bool:
 
 
 def _check_whole_layer(probe: LayerProbe, prologue: Prologue, new_class: type[nn.Module]) -> None:
-    """With the layer's own weights, device and dtype, and so with the kernels that it will run."""
+    """Compare the swap with the layer on its own weights, device and dtype, and so with the kernels that will run."""
     layer, stock = probe.layer, type(probe.layer)
     wanted = list(probe.results(probe.forward))
     layer.__class__ = new_class

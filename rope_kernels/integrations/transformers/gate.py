@@ -1,7 +1,8 @@
 """An MLP's activation and the multiply after it as one launch."""
 
+import operator
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor, nn
 from transformers.activations import ACT2CLS
 
 import rope_kernels as rk
+from rope_kernels.integrations.dependencies import Dependencies, method_itself
+from rope_kernels.integrations.guards import CheckedModule, is_hooked, is_inference, is_intercepted, is_plain
 from rope_kernels.integrations.transformers.probing import (
     CPU,
     LeftAlone,
@@ -19,24 +22,24 @@ from rope_kernels.integrations.transformers.probing import (
     same_formula,
 )
 from rope_kernels.integrations.transformers.prologue import parameter_names
-from rope_kernels.integrations.transformers.rewiring import Swap, can_skip, is_inference, names_in, rewire, subclass
+from rope_kernels.integrations.transformers.rewiring import Swap, names_in, rewire, subclass
 
 Gated = Callable[[Tensor, Tensor], Tensor]
 
 GATED_FUNCTIONS: tuple[Gated, ...] = (rk.silu_and_mul, rk.gelu_and_mul, rk.gelu_tanh_and_mul)
-MULTIPLIES = (torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__)
+MULTIPLIES = (operator.mul, torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__)
 ACTIVATION_CLASSES = {entry[0] if isinstance(entry, tuple) else entry for entry in ACT2CLS.values()}
 
 
 class PendingGate:
-    """What a patched MLP gets from its activation: it waits for the multiplier."""
+    """What a patched MLP gets from its activation: the gate, held back until the multiplier is known."""
 
     def __init__(self, function: Gated, activation: nn.Module, gate: Tensor) -> None:
         self._function, self._activation, self._gate = function, activation, gate
 
     def __mul__(self, up: Any) -> Any:
         gate = self._gate
-        if type(up) is Tensor and type(gate) is Tensor and up.shape == gate.shape and up.dtype == gate.dtype:
+        if is_plain(up) and up.shape == gate.shape and up.dtype == gate.dtype:
             return self._function(gate, up)
         return self._activation(gate) * up
 
@@ -57,18 +60,19 @@ def activation_name(module: nn.Module) -> str | None:
 
 
 def plan_gate(mlp: nn.Module, name: str, dtype: torch.dtype) -> Swap:
+    """The swap of an MLP whose activation is the child `name`."""
     stock: type = type(mlp)
-    checked_class: type = type(getattr(mlp, name))
     if len(parameter_names(type(mlp).forward)) != 1:
         raise LeftAlone("it takes more than hidden states")
     with probing(mlp):
         function = _equal_function(getattr(mlp, name))
-        _check_whole_mlp(mlp, name, function, dtype)
-    return Swap(_gated_class(stock, name, checked_class, function), function.__name__)
+        key = (stock, method_itself(stock, "forward"), name, CheckedModule.of(getattr(mlp, name)))
+        _check_whole_mlp(mlp, partial(_gated_class.__wrapped__, *key), function, dtype)
+        return Swap(_gated_class(*key, function), function.__name__)
 
 
 def _equal_function(activation: nn.Module) -> Gated:
-    if not can_skip(activation, type(activation)):
+    if is_hooked(activation):
         raise LeftAlone("its activation has a hook")
     # Up to far past where any model clamps.
     gate = (noise(8, 64) * torch.logspace(-2, 5, 8, dtype=torch.float32, device=CPU)[:, None]).flatten()
@@ -79,7 +83,9 @@ def _equal_function(activation: nn.Module) -> Gated:
     raise LeftAlone(f"its activation, {type(activation).__name__}, is neither SiLU nor GELU")
 
 
-def _check_whole_mlp(mlp: nn.Module, name: str, function: Gated, dtype: torch.dtype) -> None:
+def _check_whole_mlp(
+    mlp: nn.Module, class_for: Callable[[Gated], type[nn.Module]], function: Gated, dtype: torch.dtype
+) -> None:
     stock, hidden, launches = type(mlp), hidden_states(mlp, dtype), []
 
     def counted(gate: Tensor, up: Tensor) -> Tensor:
@@ -87,7 +93,7 @@ def _check_whole_mlp(mlp: nn.Module, name: str, function: Gated, dtype: torch.dt
         return function(gate, up)
 
     wanted = stock.forward(mlp, hidden)
-    mlp.__class__ = _gated_class.__wrapped__(stock, name, type(getattr(mlp, name)), counted)
+    mlp.__class__ = class_for(counted)
     try:
         got = mlp.forward(hidden)
     except (TypeError, AttributeError):
@@ -100,13 +106,20 @@ def _check_whole_mlp(mlp: nn.Module, name: str, function: Gated, dtype: torch.dt
 
 
 @cache
-def _gated_class(stock: type[nn.Module], name: str, checked_class: type[nn.Module], function: Gated) -> type[nn.Module]:
+def _gated_class(
+    stock: type[nn.Module], code: Dependencies, name: str, checked: CheckedModule, function: Gated
+) -> type[nn.Module]:
     rewired = rewire(stock.forward, renamed={name: "_pending_gate"})
 
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        is_current = type(self) is new_class and code.are_unchanged() and checked.matches(self._modules.get(name))
+        return (rewired if is_current else stock.forward)(self, *args, **kwargs)
+
     def pending_gate(self: nn.Module, gate: Tensor) -> Any:
-        activation = getattr(self, name)
-        if is_inference(self, gate.device) and can_skip(activation, checked_class):
+        activation: Any = self._modules[name]
+        if is_plain(gate) and is_inference(self, gate.device) and not is_intercepted():
             return PendingGate(function, activation, gate)
         return activation(gate)
 
-    return subclass(stock, forward=rewired, _pending_gate=pending_gate)
+    new_class = subclass(stock, forward=forward, _pending_gate=pending_gate)
+    return new_class

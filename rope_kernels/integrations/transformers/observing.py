@@ -1,4 +1,4 @@
-"""Runs an attention layer on a few tokens, and notes what flows between its norms, its rotation and its cache."""
+"""Runs an attention layer on a few tokens, and records what flows between its norms, its rotation and its cache."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -30,6 +30,8 @@ class RecordedCall(NamedTuple):
 
 
 class CallRecorder(TorchDispatchMode):
+    """A record of one run of a layer: the tensors that it reads, and its calls that a launch might stand in for."""
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.reads: list[Tensor] = []

@@ -20,6 +20,8 @@ from rope_kernels.integrations.transformers.rotation import plan_rotation, rotar
 
 
 class PatchPlanner:
+    """The swaps that a model could take, and the reasons against the others, by module name."""
+
     def __init__(self, model: nn.Module) -> None:
         self.modules = dict(model.named_modules())
         self.swaps: dict[str, Swap] = {}

@@ -6,22 +6,26 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from rope_kernels.integrations.guards import is_intercepted
+
 BATCH, TOKENS = 2, 5
 CPU = torch.device("cpu")
 
 
 class LeftAlone(Exception):
-    """Says why a module keeps its own code."""
+    """Raised for a module that keeps its own code. The message says why."""
 
 
 @contextmanager
 def probing(module: nn.Module) -> Iterator[None]:
-    """Plain inference, whatever the caller's modes, with every failure of the module as a reason to leave it."""
+    """Run the block as plain inference, and turn each error in it into a reason to leave the module alone."""
     modes = [(part, part.training) for part in module.modules()]
     device_type = device_of(module).type
     try:
         if "forward" in vars(module):
             raise LeftAlone("another library has replaced its forward")
+        if is_intercepted():
+            raise LeftAlone("patch was called under a torch mode or transform, where no kernel runs")
         if device_type not in ("cpu", "cuda"):
             raise LeftAlone(f"its weights are on the {device_type} device")
         module.eval()
@@ -55,12 +59,12 @@ def hidden_states(module: nn.Module, dtype: torch.dtype) -> Tensor:
 
 
 def same_formula(ours: Tensor, stock: Tensor) -> bool:
-    """For FP32 results, element by element."""
+    """Whether two FP32 results agree, element by element."""
     return (ours.shape, ours.dtype) == (stock.shape, stock.dtype) and torch.allclose(ours, stock, 2e-5, 5e-6)
 
 
 def require_same_results(ours: list[Tensor], stock: list[Tensor], dtype: torch.dtype) -> None:
-    """In the model's dtype, where the stock code rounds at each step and a kernel once."""
+    """Raise unless the results agree in the model's dtype, where stock code rounds at each step and a kernel once."""
     # The floor is for FP32 projections, which TF32 can round to 10 bits.
     tolerance = max(4 * torch.finfo(dtype).eps, 1e-3)
     for got, wanted in zip(ours, stock, strict=True):

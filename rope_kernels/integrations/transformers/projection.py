@@ -11,8 +11,10 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 import rope_kernels as rk
 from rope_kernels.checks.errors import AlignmentError
+from rope_kernels.integrations.dependencies import Dependencies, dependencies_of
+from rope_kernels.integrations.guards import is_hooked, is_inference, is_intercepted, is_plain
 from rope_kernels.integrations.transformers.probing import LeftAlone, hidden_states, probing, require_same_results
-from rope_kernels.integrations.transformers.rewiring import Swap, can_skip, is_inference, subclass
+from rope_kernels.integrations.transformers.rewiring import Swap, subclass
 from rope_kernels.runtime import tracing
 
 MAX_TOKENS = rk.ProjectionForward.max_tokens
@@ -29,24 +31,26 @@ class Projection:
     has_bias: bool
 
     def supports(self, linear: Any, x: Any) -> bool:
-        """All that torch.compile can see, which is not where a tensor lies."""
+        """Whether the GEMM can take this call, as far as torch.compile can see, which leaves out alignment."""
         weight, bias = linear.weight, linear.bias
         return (
             is_inference(linear, self.device)
-            and self._is_plain(x)
+            and not is_intercepted()
+            and self._is_dense(x)
             and tuple(x.shape[-1:]) == (self.in_features,)
             and guard_or_false(x.numel() // self.in_features <= MAX_TOKENS)  # the count may depend on data
-            and self._is_plain(weight)
+            and self._is_dense(weight)
             and tuple(weight.shape) == (self.out_features, self.in_features)
-            and (self._is_plain(bias) and tuple(bias.shape) == (self.out_features,) if self.has_bias else bias is None)
+            and (self._is_dense(bias) and tuple(bias.shape) == (self.out_features,) if self.has_bias else bias is None)
         )
 
-    def _is_plain(self, x: Any) -> bool:
-        is_dense = (type(x) is Tensor or type(x) is nn.Parameter) and x.layout == torch.strided and not x.is_nested
-        return is_dense and x.device == self.device and x.dtype == self.dtype and x.is_contiguous()
+    def _is_dense(self, x: Any) -> bool:
+        is_strided = is_plain(x) and x.layout == torch.strided and not x.is_nested
+        return is_strided and x.device == self.device and x.dtype == self.dtype and x.is_contiguous()
 
 
 def plan_projection(linear: nn.Module) -> Swap:
+    """The swap of a linear layer."""
     if type(linear) is not nn.Linear:
         raise LeftAlone(f"its class, {type(linear).__module__}.{type(linear).__name__}, is not nn.Linear itself")
     with probing(linear):
@@ -58,14 +62,15 @@ def plan_projection(linear: nn.Module) -> Swap:
         try:
             _launch(**tensors)
         except AlignmentError as reason:
-            raise LeftAlone("its weights are not aligned to 16 bytes") from reason
+            raise LeftAlone("its weights are not aligned to 16 bytes: clone them, and patch again") from reason
         require_same_results([tensors["out"]], [linear.forward(hidden).flatten(0, 1)], projection.dtype)
-    return Swap(_projecting_class(projection), f"a GEMM for up to {MAX_TOKENS} tokens")
+    code = dependencies_of(nn.Linear, "forward")
+    return Swap(_projecting_class(projection, code), f"a GEMM for up to {MAX_TOKENS} tokens")
 
 
 def _projection_of(linear: nn.Linear) -> Projection:
     weight = linear.weight
-    if not can_skip(linear, nn.Linear):
+    if is_hooked(linear):
         raise LeftAlone("it has a hook")
     if weight.dtype not in (torch.bfloat16, torch.float16):
         raise LeftAlone(f"the GEMM does not take {weight.dtype}")
@@ -75,14 +80,15 @@ def _projection_of(linear: nn.Linear) -> Projection:
 
 
 @cache
-def _projecting_class(projection: Projection) -> type[nn.Module]:
+def _projecting_class(projection: Projection, code: Dependencies) -> type[nn.Module]:
     target = tracing.target(_traced)
 
     def forward(self: nn.Linear, input: Tensor) -> Tensor:
-        if not (can_skip(self, new_class) and projection.supports(self, input)):
+        is_current = type(self) is new_class and code.are_unchanged() and not is_hooked(self)
+        if not (is_current and projection.supports(self, input)):
             return nn.Linear.forward(self, input)
         tensors = _tensors(self, input)
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             tracing.emit(target, tensors, ("out",))
         else:
             _project(tensors)
@@ -103,7 +109,7 @@ def _traced() -> Callable[[dict[str, Any]], None]:
 
 
 def _project(tensors: dict[str, Any]) -> None:
-    """A compiled graph calls this too, since only real tensors show whether they are aligned."""
+    """Run the GEMM, or else torch's. A compiled graph calls this too, since only real tensors show their alignment."""
     try:
         _launch(**tensors)
     except rk.NotServedError:
@@ -116,5 +122,5 @@ def _launch(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None
 
 @cache
 def _prepared(device: torch.device, dtype: torch.dtype, shape: torch.Size, bias: bool) -> rk.ProjectionForward:
-    """Kept for good, as a captured graph may outlive its patch."""
+    """The op for this weight. It is kept for good, as a captured graph may outlive its patch."""
     return rk.ProjectionForward(in_features=shape[1], out_features=shape[0], bias=bias, dtype=dtype).prepare(device)

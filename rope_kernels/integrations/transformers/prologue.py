@@ -12,17 +12,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-import rope_kernels as rk
+from rope_kernels.integrations.dependencies import Dependencies
+from rope_kernels.integrations.guards import CheckedModule, is_inference, is_intercepted, is_plain
 from rope_kernels.integrations.transformers import static_cache
 from rope_kernels.integrations.transformers.angles import Angles, Layout
-from rope_kernels.integrations.transformers.rewiring import Method, can_skip, is_inference, rewire, subclass
+from rope_kernels.integrations.transformers.fused_op import FusedOp
+from rope_kernels.integrations.transformers.rewiring import Method, global_of, rewire, subclass
 
 ROTARY_FUNCTION = "apply_rotary_pos_emb"
 
 
 class Norm(NamedTuple):
+    """A norm of Q or K that the launch stands in for."""
+
     name: str
-    checked_class: type[nn.Module]
+    checked: CheckedModule
     weight_dtype: torch.dtype | None
 
 
@@ -30,43 +34,70 @@ class Norm(NamedTuple):
 class Prologue:
     """What a layer was checked for, and the ops that serve it. `norms` holds those of Q and K, or none."""
 
+    code: Dependencies
     device: torch.device
     dtype: torch.dtype
     layout: Layout
     head_axis: int
+    heads: tuple[int, ...]  # the count and the width of Q's, then of K's
     norms: tuple[Norm, ...]
-    op: rk.FusedRoPEForward
-    caching_op: rk.FusedRoPEForward | None
+    op: FusedOp
+    caching_op: FusedOp | None
     cache_argument: str | None
 
     def supports(self, layer: nn.Module, hidden: Any, angles: Any) -> bool:
+        """Whether the launch can stand in for the layer's own steps in this call."""
         return (
             isinstance(angles, Angles)
-            and isinstance(hidden, Tensor)
+            and is_plain(hidden)
             and is_inference(layer, self.device)
-            and angles.layout == self.layout
+            and not is_intercepted()
+            and angles.has_table(self.layout)
             and angles.tokens == tuple(hidden.shape[:-1])
             and hidden.device == angles.table.device == self.device
             and hidden.dtype == self.dtype
-            and all(_is_unchanged(getattr(layer, norm.name), norm) for norm in self.norms)
         )
+
+    def norm_weights(self, layer: nn.Module) -> list[Any] | None:
+        """The weights of the layer's norms, or `None` if the norms themselves must run."""
+        weights = []
+        for name, checked, dtype in self.norms:
+            norm: Any = layer._modules.get(name)
+            if not checked.matches(norm):
+                return None
+            if dtype is not None:
+                weights.append(weight := norm.weight)
+                if not (self.can_read(weight, dtype) and weight.is_contiguous()):
+                    return None
+        return weights
+
+    def can_read(self, x: Any, dtype: torch.dtype) -> bool:
+        return is_plain(x) and x.dtype == dtype and x.device == self.device
 
 
 class FusedCall:
     """One call of one layer. It stands in for cos, sin and the cache."""
 
-    def __init__(self, prologue: Prologue, layer: nn.Module, angles: Angles, cache: Any) -> None:
-        self._prologue, self._angles, self._cache = prologue, angles, cache
-        self._weights = [getattr(layer, norm.name).weight for norm in prologue.norms if norm.weight_dtype]
+    def __init__(self, prologue: Prologue, layer: nn.Module, weights: list[Any], angles: Angles, cache: Any) -> None:
+        self._prologue, self._layer, self._weights, self._angles, self._cache = prologue, layer, weights, angles, cache
         self._pending: tuple[Tensor, ...] = ()
+        self._has_rotated = False
         self._rotated_k: Tensor | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._cache, name)
 
-    def rotate(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-        _require_checked_path(self._rotated_k is None)
-        axis = self._prologue.head_axis
+    def rotate(self, stock: Method, q: Tensor, k: Tensor, args: Any, kwargs: Any) -> Any:
+        """Return the tensors that the launch will fill, or run the stock steps on a Q or K that it cannot take."""
+        _require_checked_path(not self._has_rotated)
+        self._has_rotated = True
+        prologue, axis = self._prologue, self._prologue.head_axis
+        # Only now do they show what an adapter, a hook or a weight's subclass has made of them.
+        is_readable = prologue.can_read(q, prologue.dtype) and prologue.can_read(k, prologue.dtype)
+        if not (is_readable and (q.shape[axis], q.shape[3], k.shape[axis], k.shape[3]) == prologue.heads):
+            if prologue.norms:
+                q, k = (getattr(self._layer, norm.name)(x) for norm, x in zip(prologue.norms, (q, k), strict=True))
+            return stock(q, k, *self._angles, *args, **kwargs)
         q, k = q.transpose(axis, 2), k.transpose(axis, 2)
         # New tensors, since a hook on a projection may have kept its output.
         q_out, k_out = q.new_empty(q.shape), k.new_empty(k.shape)
@@ -81,61 +112,61 @@ class FusedCall:
             return self._cache.update(k, v, layer_idx, *args, **kwargs)
         _require_checked_path(k is self._rotated_k and len(self._pending) > 0)
         layer, op = self._cache.layers[layer_idx], self._prologue.caching_op
-        if op is None or not static_cache.can_write(layer, k):
+        if op is None or not (self._prologue.can_read(v, k.dtype) and static_cache.can_write(layer, k)):
             self._launch(self._prologue.op)
             return self._cache.update(k, v, layer_idx, *args, **kwargs)
         self._launch(
             op,
-            v=v.transpose(1, 2).flatten(0, 1),
-            k_cache=layer.keys.transpose(1, 2),
-            v_cache=layer.values.transpose(1, 2),
-            slots=static_cache.take_slots(self._cache, layer, k, self._angles.reservations),
+            v.transpose(1, 2).flatten(0, 1),
+            layer.keys.transpose(1, 2),
+            layer.values.transpose(1, 2),
+            static_cache.take_slots(self._cache, layer, k, self._angles.reservations),
         )
         return layer.keys, layer.values
 
     def finish(self) -> None:
-        norms_lost = self._rotated_k is None and len(self._prologue.norms) > 0
+        norms_lost = not self._has_rotated and len(self._prologue.norms) > 0
         _require_checked_path(not self._pending and not norms_lost)
 
-    def _launch(self, op: rk.FusedRoPEForward, **cache_arguments: Any) -> None:
+    def _launch(self, op: FusedOp, v: Any = None, k_cache: Any = None, v_cache: Any = None, slots: Any = None) -> None:
         q, k, q_out, k_out = (x.flatten(0, 1) for x in self._pending)
         q_weight, k_weight = self._weights or (None, None)
-        self._pending = ()
-        op.execute(
-            q,
-            k,
-            q_out=q_out,
-            k_out=k_out,
-            q_weight=q_weight,
-            k_weight=k_weight,
-            positions=self._angles.positions,
-            cos_sin=self._angles.table,
-            **cache_arguments,
-        )
+        self._pending, angles = (), self._angles
+        tensors = {
+            "q": q, "k": k, "v": v, "positions": angles.positions, "cos_sin": angles.table, "q_out": q_out,
+            "k_out": k_out, "q_weight": q_weight, "k_weight": k_weight, "k_cache": k_cache, "v_cache": v_cache,
+            "slots": slots,
+        }  # fmt: skip
+        op.launch(tensors)
 
 
 def parameter_names(forward: Method) -> tuple[str, ...]:
-    """Those after `self` that can be given by position or by name."""
+    """The parameters after `self` that can be given by position or by name."""
     parameters = inspect.signature(forward).parameters.values()
     return tuple(parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD)[1:]
 
 
 def fused_forward(stock: Method, prologue: Prologue) -> Method:
-    """It needs the `_skip_norm` of `fused_class`."""
-    names = parameter_names(stock)
+    """A `forward` that runs the launch where it can, and else `stock`. It needs the `_skip_norm` of `fused_class`."""
+    names, stock_rotate = parameter_names(stock), global_of(stock, ROTARY_FUNCTION)
+
+    def rotate(q: Tensor, k: Tensor, cos: FusedCall, _sin: FusedCall, *args: Any, **kwargs: Any) -> Any:
+        return cos.rotate(stock_rotate, q, k, args, kwargs)
+
     skipped = {norm.name: "_skip_norm" for norm in prologue.norms}
-    rewired = rewire(stock, scope={ROTARY_FUNCTION: _rotate}, renamed=skipped)
+    rewired = rewire(stock, scope={ROTARY_FUNCTION: rotate}, renamed=skipped)
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(names[: len(args)], args, strict=True), **kwargs)
         angles: Any = arguments.get("position_embeddings")
-        if not prologue.supports(self, arguments.get(names[0]), angles):
+        weights = prologue.norm_weights(self) if prologue.supports(self, arguments.get(names[0]), angles) else None
+        if weights is None:
             return stock(self, *args, **kwargs)
         name = prologue.cache_argument
-        if name and static_cache.is_plain(arguments.get(name)):
-            call = arguments[name] = FusedCall(prologue, self, angles, arguments[name])
+        if name and static_cache.only_delegates(arguments.get(name)):
+            call = arguments[name] = FusedCall(prologue, self, weights, angles, arguments[name])
         else:
-            call = FusedCall(prologue, self, angles, None)
+            call = FusedCall(prologue, self, weights, angles, None)
         arguments["position_embeddings"] = (call, call)
         result = rewired(self, **arguments)
         call.finish()
@@ -146,7 +177,15 @@ def fused_forward(stock: Method, prologue: Prologue) -> Method:
 
 @cache
 def fused_class(stock: type[nn.Module], prologue: Prologue) -> type[nn.Module]:
-    return subclass(stock, forward=fused_forward(stock.forward, prologue), _skip_norm=_skip_norm)
+    """The class of layers with this prologue. Equal layers share it, and so can share a compiled graph."""
+    fused = fused_forward(stock.forward, prologue)
+
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        is_current = type(self) is new_class and prologue.code.are_unchanged()
+        return (fused if is_current else stock.forward)(self, *args, **kwargs)
+
+    new_class = subclass(stock, forward=forward, _skip_norm=_skip_norm)
+    return new_class
 
 
 def _require_checked_path(followed: bool) -> None:
@@ -155,14 +194,6 @@ def _require_checked_path(followed: bool) -> None:
             "a patched attention layer left the path that patch() checked: call patch() again if its settings have "
             "changed, or else pass qk_norm=False and cache_write=False"
         )
-
-
-def _is_unchanged(module: Any, norm: Norm) -> bool:
-    return can_skip(module, norm.checked_class) and (not norm.weight_dtype or module.weight.dtype == norm.weight_dtype)
-
-
-def _rotate(q: Tensor, k: Tensor, cos: FusedCall, *_: object, **__: object) -> tuple[Tensor, Tensor]:
-    return cos.rotate(q, k)
 
 
 def _skip_norm(_layer: nn.Module, x: Tensor) -> Tensor:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 import rope_kernels as rk
+from rope_kernels.integrations.dependencies import Dependencies
+from rope_kernels.integrations.guards import is_inference, is_intercepted, is_plain
 from rope_kernels.integrations.transformers.probing import (
     BATCH,
     TOKENS,
@@ -23,8 +25,8 @@ from rope_kernels.integrations.transformers.prologue import ROTARY_FUNCTION
 from rope_kernels.integrations.transformers.rewiring import (
     Method,
     Swap,
+    dependencies_of_swap,
     global_of,
-    is_inference,
     names_in,
     rewire,
     subclass,
@@ -36,7 +38,7 @@ HEADS, HEAD_DIM = 3, 32
 
 @dataclass(frozen=True)
 class Rotation:
-    """A model's rotary function, by the kernel for the calls in which the two are known to agree."""
+    """A stand-in for a model's rotary function. It runs the kernel in the calls where the two are known to agree."""
 
     stock: Method
     interleaved: bool
@@ -47,22 +49,24 @@ class Rotation:
         if len(args) in (4, 5) and all(name == "unsqueeze_dim" for name in kwargs):
             q, k, cos, sin, *rest = args
             head_axis = kwargs.get("unsqueeze_dim", rest[0] if rest else 1)
-            if self._supports(q, k, cos, head_axis):
+            if self._supports(q, k, cos, sin, head_axis):
                 return rk.apply_rotary_pos_emb(q, k, cos, sin, head_axis, interleaved=self.interleaved)
         return self.stock(*args, **kwargs)
 
     def vision(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
         """Heads are `[tokens, heads, head_dim]`, with or without a batch of one, and angles `[tokens, width]`."""
         q_rows, k_rows = (x[None] if x.dim() == 3 else x for x in (q, k))
-        if self._supports(q_rows, k_rows, cos[None], 2):
+        if self._supports(q_rows, k_rows, cos[None], sin[None], 2):
             q_out, k_out = rk.apply_rotary_pos_emb(
                 q_rows, k_rows, cos[None], sin[None], 2, interleaved=self.interleaved
             )
             return q_out.view(q.shape), k_out.view(k.shape)
         return self.stock(q, k, cos, sin)
 
-    def _supports(self, q: Tensor, k: Tensor | None, cos: Tensor, head_axis: int) -> bool:
-        if k is None or (q.dim(), k.dim(), cos.dim()) != (4, 4, 3) or head_axis not in (1, 2):
+    def _supports(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, head_axis: int) -> bool:
+        if not (is_plain(q) and is_plain(k) and is_plain(cos) and is_plain(sin)):
+            return False
+        if (q.dim(), k.dim(), cos.dim()) != (4, 4, 3) or head_axis not in (1, 2):
             return False
         batch, tokens, head_dim = q.shape[0], q.shape[3 - head_axis], q.shape[3]
         return (
@@ -79,6 +83,7 @@ def rotary_function_name(module: nn.Module) -> str | None:
 
 
 def plan_rotation(layer: nn.Module, name: str, dtype: torch.dtype) -> Swap:
+    """The swap of a layer's rotary function, which is the global `name`."""
     stock: type = type(layer)
     with probing(layer):
         device, function = device_of(layer), global_of(type(layer).forward, name)
@@ -86,17 +91,23 @@ def plan_rotation(layer: nn.Module, name: str, dtype: torch.dtype) -> Swap:
         for call in _calls(name, HEAD_DIM):
             call = tuple(x.to(device, dtype) if isinstance(x, Tensor) else x for x in call)
             require_same_results(list(_stand_in(rotation, name)(*call)), list(function(*call)), dtype)
-    return Swap(_rotating_class(stock, name, rotation, device), "the rotary function")
+        code = dependencies_of_swap(stock, name)
+        return Swap(_rotating_class(stock, code, name, rotation, device), "the rotary function")
 
 
 @cache
-def _rotating_class(stock: type[nn.Module], name: str, rotation: Rotation, device: torch.device) -> type[nn.Module]:
+def _rotating_class(
+    stock: type[nn.Module], code: Dependencies, name: str, rotation: Rotation, device: torch.device
+) -> type[nn.Module]:
     rewired = rewire(stock.forward, scope={name: _stand_in(rotation, name)})
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return (rewired if is_inference(self, device) else stock.forward)(self, *args, **kwargs)
+        is_current = type(self) is new_class and code.are_unchanged()
+        is_swapped = is_current and is_inference(self, device) and not is_intercepted()
+        return (rewired if is_swapped else stock.forward)(self, *args, **kwargs)
 
-    return subclass(stock, forward=forward)
+    new_class = subclass(stock, forward=forward)
+    return new_class
 
 
 def _equal_rotation(function: Method, name: str) -> Rotation:

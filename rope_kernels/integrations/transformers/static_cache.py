@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, StaticCache, StaticLayer
 
+from rope_kernels.integrations.dependencies import Dependencies, method_itself
+from rope_kernels.integrations.guards import is_plain
+
 
 class Reservation(NamedTuple):
     """Where a layer's new tokens go, and its length once they are there."""
@@ -15,14 +18,21 @@ class Reservation(NamedTuple):
     length: Tensor
 
 
-def is_plain(cache: Any) -> bool:
-    """Whether its `update` does nothing but call the layer's."""
-    return type(cache) in (StaticCache, Cache) and not cache.offloading and cache.layer_class_to_replicate is None
+def skipped_code() -> Dependencies:
+    """The methods that a fused cache write stands in for."""
+    return method_itself(Cache, "update") + method_itself(StaticLayer, "update")
+
+
+def only_delegates(cache: Any) -> bool:
+    """Whether this cache's `update` does nothing but call its layer's."""
+    if type(cache) not in (StaticCache, Cache) or type(cache).update is not Cache.update or "update" in cache.__dict__:
+        return False
+    return not cache.offloading and cache.layer_class_to_replicate is None
 
 
 def can_write(layer: Any, k: Tensor) -> bool:
     """Whether it is an allocated layer that never slides, for keys and values like this `[B, H, S, D]` one."""
-    if type(layer) is not StaticLayer or not layer.is_initialized:
+    if type(layer) is not StaticLayer or not layer.is_initialized or "update" in layer.__dict__:
         return False
     shape = (k.shape[0], k.shape[1], layer.max_cache_len, k.shape[3])
     return all(_is_like(part, shape, k) for part in (layer.keys, layer.values))
@@ -54,7 +64,7 @@ def materialized(x: Tensor) -> Tensor:
 
 
 def _is_like(part: Any, shape: tuple[int, ...], k: Tensor) -> bool:
-    return bool(part.shape == shape and part.dtype == k.dtype and part.device == k.device)
+    return bool(is_plain(part) and part.shape == shape and part.dtype == k.dtype and part.device == k.device)
 
 
 def _reserve(layers: list[Any], tokens: int) -> list[Reservation]:
@@ -66,7 +76,7 @@ def _reserve(layers: list[Any], tokens: int) -> list[Reservation]:
 
 
 def _slots(lengths: Tensor, keys: Tensor, tokens: int) -> Tensor:
-    """`[len(lengths), batch * tokens]`."""
+    """The slots of new tokens after each of these lengths, as `[len(lengths), batch * tokens]`."""
     batch, _, capacity, _ = keys.shape
     rows = lengths[:, None] + torch.arange(tokens, device=keys.device)
     every_slot = torch.arange(batch * capacity, device=keys.device).view(batch, capacity)

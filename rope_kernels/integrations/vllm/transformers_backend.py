@@ -19,13 +19,20 @@ from rope_kernels.integrations.engines.deferred import rotated
 from rope_kernels.integrations.engines.fallbacks import Unsupported
 from rope_kernels.integrations.engines.hooks import inherits
 from rope_kernels.integrations.engines.proxy import FusedLayer, forward_function, is_host_bound
-from rope_kernels.integrations.transformers.angles import Angles, Layout, plan_embedding, random_angles
+from rope_kernels.integrations.transformers.angles import (
+    Angles,
+    Layout,
+    Repeat,
+    find_layouts,
+    random_angles,
+    with_table_if_usable,
+)
 from rope_kernels.integrations.transformers.probing import CPU, LeftAlone, noise, same_formula
 from rope_kernels.integrations.transformers.prologue import ROTARY_FUNCTION
 from rope_kernels.integrations.transformers.rewiring import stock_class, subclass
 
 ANGLES = "position_embeddings"
-# The attribute of a model's rotary embedding that holds the class that adds a table, and the layouts of its tables.
+# The attribute of a model's rotary embedding that holds how it repeats its angles, and the layouts of its tables.
 _PROBED = "rope_kernels_angles"
 
 
@@ -63,8 +70,9 @@ class Rotation:
         fusion.layout, scope = self.layout, fusion.function.__globals__
         for variant in fusion.variants:  # a hook there could edit cos and sin after their table is made
             variant.parts.add(self.model, "rotary_emb", self.embedding)
-        swap, _ = getattr(self.embedding, _PROBED)
-        self.embedding.__class__ = _sparing_the_host(swap.new_class, fusion.host_bound)
+        repeat, _ = getattr(self.embedding, _PROBED)
+        stock: type = stock_class(self.embedding)
+        self.embedding.__class__ = _embedding_class(stock, repeat, fusion.host_bound)
         if not hasattr(scope[ROTARY_FUNCTION], "rope_kernels_defers"):
             scope[ROTARY_FUNCTION] = _deferring(scope[ROTARY_FUNCTION])
 
@@ -81,7 +89,7 @@ def find_rotation(config: Any, model: nn.Module, layer: Any) -> Rotation | None:
     embedding: Any = owners[-1].rotary_emb
     try:
         if not hasattr(embedding, _PROBED):
-            setattr(embedding, _PROBED, plan_embedding(embedding, config.model_config.dtype))
+            setattr(embedding, _PROBED, find_layouts(embedding, config.model_config.dtype))
     except LeftAlone as reason:
         raise Unsupported(f"{stock_class(embedding).__name__}: {reason}") from reason
     _, layouts = getattr(embedding, _PROBED)
@@ -98,13 +106,14 @@ def is_rms_norm(norm: Any) -> bool:
 
 
 @cache
-def _sparing_the_host(with_table: type[nn.Module], host_bound: range) -> type[nn.Module]:
-    """An embedding's class that makes no table in the steps whose layers would not read it."""
-    stock: Any = with_table.__base__
+def _embedding_class(stock: type[nn.Module], repeat: Repeat, host_bound: range) -> type[nn.Module]:
+    """An embedding's class that adds a table, except in the steps whose layers would not read it."""
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        is_spared = not is_dynamo_compiling() and is_host_bound((*args, *kwargs.values())[0], host_bound)
-        return (stock if is_spared else with_table).forward(self, *args, **kwargs)
+        hidden, (cos, sin) = (*args, *kwargs.values())[0], stock.forward(self, *args, **kwargs)
+        if not is_dynamo_compiling() and is_host_bound(hidden, host_bound):
+            return cos, sin
+        return with_table_if_usable(self, hidden, cos, sin, repeat)
 
     return subclass(stock, forward=forward)
 

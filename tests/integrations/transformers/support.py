@@ -116,6 +116,11 @@ def our_calls():
         sys.setprofile(None)
 
 
+def our_ops(backend):
+    """How many of the package's ops each graph of a counting backend has."""
+    return [sum("rope_kernels" in str(node.target) for node in graph.graph.nodes) for graph in backend.graphs]
+
+
 def kinds(entries, suffix):
     """The distinct texts of a report's modules whose names end so."""
     return {text for name, text in entries.items() if name.endswith(suffix)}

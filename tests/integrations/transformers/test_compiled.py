@@ -107,6 +107,15 @@ def test_undo_reaches_a_compiled_model(device):
     assert [our_ops(graph) for graph in backend.graphs] == [2 * LAYERS, 0]
 
 
+@torch.no_grad()
+def test_a_strict_export_holds_the_kernels(device):
+    (model, stock), ids = twins("qwen3", device), tokens(device)
+    patch(model)
+    program = torch.export.export(model, (ids,), {"use_cache": False}, strict=True)
+    assert our_ops(program) == 2 * LAYERS
+    assert_close(program.module()(ids, use_cache=False).logits, stock(ids).logits)
+
+
 @pytest.mark.gpu
 @torch.no_grad()
 def test_a_patched_layer_launches_fewer_kernels():

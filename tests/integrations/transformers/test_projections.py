@@ -11,7 +11,7 @@ from torch.nn.utils import parametrize
 
 import rope_kernels as rk
 from rope_kernels.integrations.transformers import patch
-from tests.integrations.transformers.support import LAYERS, decode, new_cache, our_calls, tiny, tokens, twins
+from tests.integrations.transformers.support import LAYERS, decode, new_cache, our_calls, our_ops, tiny, tokens, twins
 
 BF16 = torch.bfloat16
 SHAPES = {"intermediate_size": 128, "num_key_value_heads": 4}
@@ -198,10 +198,6 @@ def test_unaligned_tensors_go_to_torch(compiled, device):
     for linear in (ours, stock):
         linear.weight.data = unaligned(linear.weight)
     assert torch.equal(run(x), stock(x))
-
-
-def our_ops(backend):
-    return [sum("rope_kernels" in str(node.target) for node in graph.graph.nodes) for graph in backend.graphs]
 
 
 def test_a_dynamic_token_count_takes_a_graph_on_each_side_of_the_limit(device):
