@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Set
+from weakref import WeakSet
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -10,25 +11,35 @@ from transformers import PreTrainedModel
 from rope_kernels.integrations.transformers.planner import PatchPlanner
 from rope_kernels.integrations.transformers.rewiring import stock_class
 
+_patches: "WeakSet[Patch]" = WeakSet()
+
 
 class Patch:
     """What `patch` did. Printing it gives a line for each kind of module.
 
     Attributes:
-        swapped: What the kernels now do, by module name.
+        swapped: What the kernels now do, by module name. A later patch of a module takes it out of here.
         left: Why a module that was checked keeps its own code, by module name.
     """
 
     def __init__(self, planner: PatchPlanner) -> None:
         self.swapped = {name: swap.description for name, swap in planner.swaps.items()}
         self.left = planner.left
-        self._modules = [planner.modules[name] for name in planner.swaps]
+        self._modules = {name: planner.modules[name] for name in planner.swaps}
+        _patches.add(self)
 
     def undo(self) -> None:
-        """Give every swapped module its own code back, and empty `swapped`."""
-        _restore(self._modules)
+        """Give every module in `swapped` its own code back, and empty `swapped`."""
+        for module in self._modules.values():
+            module.__class__ = stock_class(module)
         self._modules.clear()
         self.swapped.clear()
+
+    def _forget(self, replaced: Set[int]) -> None:
+        """Drop the modules with these ids, which a later patch has taken over."""
+        for name in [name for name, module in self._modules.items() if id(module) in replaced]:
+            del self._modules[name]
+            self.swapped.pop(name, None)
 
     def __str__(self) -> str:
         lines = [*_summary("swapped", self.swapped), *_summary("left", self.left)]
@@ -47,8 +58,9 @@ def patch(
     """Swap the kernels into a transformers model, in place, wherever they give the results of the code they replace.
 
     FusedCall it once the model is on its device and in its dtype, and before `torch.compile`. No weight is copied or
-    renamed. The kernels run in eval mode with gradients off, and the model's own code runs at all other times.
-    A second call replaces the first.
+    renamed. The kernels run in eval mode with gradients off. The model's own, current code runs at all other times,
+    and whenever a hook, a torch mode or a change to the model could show a difference. A second call replaces the
+    first.
 
     Args:
         model: A transformers model, or a module that holds some.
@@ -67,7 +79,7 @@ def patch(
     """
     if not isinstance(model, nn.Module) or not any(isinstance(part, PreTrainedModel) for part in model.modules()):
         raise TypeError(f"model must be or hold a transformers PreTrainedModel, got {type(model).__name__}")
-    _restore(model.modules())
+    _remove_earlier_patches(model)
     planner = PatchPlanner(model)
     if rope:
         planner.plan_attention(qk_norm=qk_norm, cache_write=cache_write)
@@ -80,8 +92,11 @@ def patch(
     return Patch(planner)
 
 
-def _restore(modules: Iterable[nn.Module]) -> None:
-    for module in modules:
+def _remove_earlier_patches(model: nn.Module) -> None:
+    replaced = {id(module) for module in model.modules()}
+    for earlier in list(_patches):
+        earlier._forget(replaced)
+    for module in model.modules():
         module.__class__ = stock_class(module)
 
 

@@ -4,6 +4,7 @@ import copy
 import doctest
 import io
 
+import accelerate
 import pytest
 import torch
 import transformers
@@ -84,6 +85,63 @@ def test_undo_and_other_models(device):
     assert not calls
     assert not report.swapped
     assert classes(model) == classes(stock)
+
+
+def test_undo_of_a_replaced_patch_keeps_the_live_one(device):
+    model = tiny("qwen3", device)
+    first, second = patch(model), patch(model)
+    assert not first.swapped
+    first.undo()
+    with our_calls() as calls:
+        static_logits(model)
+    assert len(second.swapped) == 2 * LAYERS + 1
+    assert calls["fused"] == calls["gate"] == 4 * LAYERS
+
+
+def test_a_patch_of_one_part_takes_over_that_part_alone(device):
+    pair = torch.nn.ModuleList(twins("qwen3", device))
+    stock_classes = classes(pair[0])
+    whole, part = patch(pair), patch(pair[1], rope=False)
+    assert {name[0] for name in whole.swapped} == {"0"}
+    whole.undo()
+    assert classes(pair[0]) == stock_classes
+    with our_calls() as calls:
+        static_logits(pair[1])
+    assert calls == {"gate": 4 * len(part.swapped)}
+
+
+def wrap_every_forward(model):
+    for module in model.model.modules():
+        accelerate.hooks.add_hook_to_module(module, accelerate.hooks.ModelHook())
+
+
+def wrap_the_layers(model):
+    for layer in model.model.layers:
+        for module in (layer.self_attn, layer.mlp):
+            accelerate.hooks.add_hook_to_module(module, accelerate.hooks.ModelHook())
+
+
+@pytest.mark.parametrize("then", ["undo", "patch", "deepcopy"])
+@pytest.mark.parametrize("wrap", ["offload", wrap_every_forward, wrap_the_layers])
+def test_a_forward_that_was_wrapped_after_the_patch_outlives_it(wrap, then, device, tmp_path):
+    model, stock = twins("qwen3", device)
+    report, wanted = patch(model), static_logits(stock)
+    if wrap == "offload":
+        parts = ["lm_head", "model.embed_tokens", "model.rotary_emb", "model.norm", "model.layers.0"]
+        places = dict.fromkeys(parts, "cpu" if device == "cpu" else 0) | {"model.layers.1": "disk"}
+        accelerate.dispatch_model(model, places, offload_dir=tmp_path)
+    else:
+        wrap(model)
+    assert_close(static_logits(model), wanted)
+    if then == "undo":
+        report.undo()
+    elif then == "patch":
+        patch(model)
+    else:
+        model = copy.deepcopy(model)
+    with our_calls() as calls:
+        assert_close(static_logits(model), wanted)
+    assert then == "patch" or not calls
 
 
 def test_copies_and_saved_models_are_stock(device, tmp_path):
