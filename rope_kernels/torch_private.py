@@ -34,7 +34,37 @@ current_stream = getattr(
 count_dispatch_modes = _find("torch._C:_len_torch_dispatch_stack")
 _is_key_included = _find("torch._C:_dispatch_tls_is_dispatch_key_included")
 _PRE_DISPATCH = _find("torch._C:DispatchKey.PreDispatch")
-_find("torch.autograd.forward_ad:_current_level")
+# These are read where they are needed, as a call would cost an eager layer too much.
+for _path in (
+    "torch.autograd.forward_ad:_current_level",
+    "torch.nn.modules.module:_global_forward_hooks",
+    "torch.nn.modules.module:_global_forward_pre_hooks",
+    "torch:Tensor._version",
+):
+    _find(_path)
+
+# Only an integration needs these, and some are slow to import.
+_ON_DEMAND = {
+    "AttrSource": "torch._dynamo.source:AttrSource",
+    "CallFunctionVarArgs": "torch._inductor.pattern_matcher:CallFunctionVarArgs",
+    "DeviceContext": "torch.utils._device:DeviceContext",
+    "GuardBuilder": "torch._dynamo.guards:GuardBuilder",
+    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "are_transforms_active": "torch._C:_are_functorch_transforms_active",
+    "comptime": "torch._dynamo.comptime:comptime",
+    "foreach_add": "torch:_foreach_add",
+    "function_modes": "torch.overrides:_get_current_function_mode_stack",
+    "has_function_modes": "torch._C:_is_torch_function_mode_enabled",
+    "install_guard": "torch._dynamo.guards:install_guard",
+    "is_jit_tracing": "torch._C:_is_tracing",
+    "tree_leaves": "torch.utils._pytree:tree_leaves",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_DEMAND:
+        raise AttributeError(name)
+    return _find(_ON_DEMAND[name])
 
 
 def is_dispatcher_watched() -> bool:
@@ -53,10 +83,7 @@ def constant_when_traced(function: Callable[..., str]) -> Callable[..., str]:
     return function
 
 
-# The rest is for the compiler, which is slow to import.
-
-
-def inductor(path: str) -> Any:
+def _inductor(path: str) -> Any:
     return _find(f"torch._inductor.{path}")
 
 
@@ -77,9 +104,9 @@ def from_input_symbols(number: Any) -> Any:
 @functools.cache
 def protect_earlier_readers(op: Any) -> None:
     """Make Inductor give the old values of a buffer that `op` writes to all that read it earlier in the program."""
-    inductor("lowering:make_fallback")(op, warn=False)
-    lowerings, state, box = inductor("lowering:lowerings"), inductor("virtualized:V"), inductor("ir:StorageBox")
-    compute_readers, lower = inductor("graph:GraphLowering.mark_buffer_mutated"), lowerings[op]
+    _inductor("lowering:make_fallback")(op, warn=False)
+    lowerings, state, box = _inductor("lowering:lowerings"), _inductor("virtualized:V"), _inductor("ir:StorageBox")
+    compute_readers, lower = _inductor("graph:GraphLowering.mark_buffer_mutated"), lowerings[op]
 
     def written(args: Any, kwargs: Any) -> list[Any]:
         given = dict(zip((each.name for each in op._schema.arguments), args, strict=False), **kwargs)

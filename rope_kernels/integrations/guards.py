@@ -9,13 +9,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as torch_module
-from torch.utils._device import DeviceContext
 
 from rope_kernels.integrations.dependencies import Dependencies, comparable, dependencies_of, settings_of
-from rope_kernels.runtime import tracing
+from rope_kernels.torch_private import (
+    DeviceContext,
+    are_transforms_active,
+    constant_when_traced,
+    count_dispatch_modes,
+    function_modes,
+    has_function_modes,
+    is_in_dual_level,
+    is_jit_tracing,
+)
 
 
 def is_inference(module: nn.Module, device: torch.device) -> bool:
@@ -25,20 +32,20 @@ def is_inference(module: nn.Module, device: torch.device) -> bool:
 
 def is_intercepted() -> bool:
     """Whether a mode, a transform or a tracer other than Dynamo expects to see each of torch's operations."""
-    if forward_ad._current_level >= 0 or _is_transformed():
+    if is_in_dual_level() or _is_transformed():
         return True
-    if not is_dynamo_compiling() and (torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()):
+    if not is_dynamo_compiling() and (count_dispatch_modes() or is_jit_tracing()):
         return True
-    if not torch._C._is_torch_function_mode_enabled():
+    if not has_function_modes():
         return False
     # A default device is a mode too, but it only places new tensors.
-    return any(type(mode) is not DeviceContext for mode in torch.overrides._get_current_function_mode_stack())
+    return any(type(mode) is not DeviceContext for mode in function_modes())
 
 
-@tracing.constant
+@constant_when_traced
 def _is_transformed() -> Any:
     """Whether a `torch.func` transform is active. Dynamo guards on that itself, and would put the call in its graph."""
-    return torch._C._are_functorch_transforms_active()
+    return are_transforms_active()
 
 
 def is_plain(x: Any) -> bool:

@@ -4,12 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.comptime import comptime
-from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource
 from torch.compiler import is_dynamo_compiling
 
-from rope_kernels.runtime import tracing
+from rope_kernels.torch_private import AttrSource, GuardBuilder, comptime, constant_when_traced, install_guard
 
 _traced_answer = [False]
 
@@ -46,6 +43,6 @@ def _trace_is_edited(context: Any) -> None:
         install_guard(AttrSource(argument.source, "_version").make_guard(GuardBuilder.EQUALS_MATCH))
 
 
-@tracing.constant
+@constant_when_traced
 def _last_answer() -> Any:
     return _traced_answer[0]

@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from transformers.cache_utils import Cache, StaticLayer
 
 from rope_kernels.integrations.transformers.angles import Angles
 from rope_kernels.integrations.transformers.probing import BATCH, TOKENS
 from rope_kernels.integrations.transformers.prologue import ROTARY_FUNCTION, parameter_names
 from rope_kernels.integrations.transformers.rewiring import Method, global_of, rewire
+from rope_kernels.torch_private import TorchDispatchMode, tree_leaves
 
 CACHE_ARGUMENTS = ("cache", "past_key_values", "layer_past")
 
@@ -29,11 +28,11 @@ class RecordedCall(NamedTuple):
     stop: int
 
 
-class CallRecorder(TorchDispatchMode):
+class CallRecorder(TorchDispatchMode):  # type: ignore[misc]
     """A record of one run of a layer: the tensors that it reads, and its calls that a launch might stand in for."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.reads: list[Tensor] = []
         self.children: list[tuple[str, RecordedCall]] = []
         self.rotations: list[RecordedCall] = []

@@ -8,6 +8,7 @@ from transformers.cache_utils import Cache, StaticCache, StaticLayer
 
 from rope_kernels.integrations.dependencies import Dependencies, method_itself
 from rope_kernels.integrations.guards import is_plain
+from rope_kernels.torch_private import foreach_add
 
 
 class Reservation(NamedTuple):
@@ -71,7 +72,7 @@ def _reserve(layers: list[Any], tokens: int) -> list[Reservation]:
     lengths = [layer.cumulative_length for layer in layers]
     slots = materialized(_slots(torch.stack(lengths), layers[0].keys, tokens))
     # Inductor makes one kernel of a foreach op, where a loop would give one for each layer.
-    grown = torch._foreach_add(lengths, tokens)
+    grown = foreach_add(lengths, tokens)
     return [Reservation(layer, slots[index], grown[index]) for index, layer in enumerate(layers)]
 
 

@@ -19,7 +19,7 @@ from vllm.config import CompilationMode, CUDAGraphMode
 
 from rope_kernels.integrations.engines.plugin import FUSION
 from rope_kernels.integrations.engines.token_limits import HIGHEST_LIMIT
-from rope_kernels.torch_private import inductor
+from rope_kernels.torch_private import CallFunctionVarArgs
 
 # It runs before vLLM's own passes, some of which look for a GEMM.
 PASS_KEY = "post_grad_custom_pre_pass"
@@ -70,7 +70,7 @@ class ChooseByRange(InductorPass):  # type: ignore[misc]
             if str(node.target) in LINEARS:
                 x, weight, bias, max_tokens, *gate = node.args
                 if fewest_tokens > max_tokens:
-                    match: Any = inductor("pattern_matcher:CallFunctionVarArgs")(node.target).match(node)
+                    match: Any = CallFunctionVarArgs(node.target).match(node)
                     match.replace_by_example(partial(in_torch, *gate or [None]), [x, weight, bias])
             elif str(node.target) == EITHER:
                 ours, theirs, max_tokens, gpu_bound_tokens = node.args
