@@ -117,13 +117,10 @@ class VisionRoPEForward(RotaryForward):
         }  # fmt: skip
         self._execute(tensors, stream)
 
-    def _options(self) -> dict[str, Any]:
-        return {
-            **self._pick_options("num_heads head_dim"),
+    def _derived_options(self) -> dict[str, Any]:
+        return super()._derived_options() | {
             "layout": "moonvit" if self._rotation.interleaved else "qwen_vl",
-            **self._pick_options("frequencies max_positions"),
             "cos_sin_dtype": self._table_dtype if self._angles.storage == "split" else None,
-            **self._pick_options("inverse fma_order"),
         }
 
     def _tensors(self, mode: bool) -> Mapping[str, TensorSpec]:

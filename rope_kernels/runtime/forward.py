@@ -1,10 +1,11 @@
 """The life cycle that every op shares: construct, prepare, execute."""
 
+import inspect
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cache, cached_property
 from types import MappingProxyType
 from typing import Any
 from weakref import WeakValueDictionary
@@ -69,7 +70,11 @@ class Forward(ABC):
         return {name: value for name, value in state.items() if not isinstance(value, MappingProxyType)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        """An option that is newer than the pickle gets its default."""
         vars(self).update(state)
+        for name, default in _option_defaults(type(self)).items():
+            if name not in self._derived_options():
+                vars(self).setdefault(f"_{name}", default)
         self._unprepare()
 
     def _unprepare(self) -> None:
@@ -148,10 +153,6 @@ class Forward(ABC):
             self._refill_table(self._table)
 
     @abstractmethod
-    def _options(self) -> dict[str, Any]:
-        """The constructor's arguments, less those of `Forward`."""
-
-    @abstractmethod
     def _tensors(self, mode: Any) -> Mapping[str, TensorSpec]:
         """The tensors that `execute` passes to `_execute`, in the order of the kernel's arguments."""
 
@@ -165,6 +166,15 @@ class Forward(ABC):
 
     def _all_options(self) -> dict[str, Any]:
         return {**self._options(), "dtype": self._dtype, "alignment": self._alignment, "pdl": self._pdl}
+
+    def _options(self) -> dict[str, Any]:
+        """The constructor's signature lists them. The op keeps each as `_name`, unless it is a derived one."""
+        names, derived = _option_defaults(type(self)), self._derived_options()
+        return {name: derived[name] if name in derived else getattr(self, f"_{name}") for name in names}
+
+    def _derived_options(self) -> dict[str, Any]:
+        """The values of the options that the op keeps in another shape."""
+        return {}
 
     def _modes(self) -> Sequence[Any]:
         """The kinds of call that get a spec of their own."""
@@ -273,6 +283,14 @@ class Forward(ABC):
         with torch.inference_mode():
             self._reference(self._declaration.by_role(tensors))
         mark_written([tensors[name] for name in self._declaration.outputs if tensors.get(name) is not None])
+
+
+@cache
+def _option_defaults(kind: type) -> dict[str, Any]:
+    """Those of the class that declares the tensors, since a user's subclass may have a constructor of its own."""
+    declaring: Any = next(each for each in kind.__mro__ if "_tensors" in vars(each))
+    parameters = inspect.signature(declaring).parameters.values()
+    return {each.name: each.default for each in parameters if each.kind is not each.VAR_KEYWORD}
 
 
 def _traced(kind: str, backend: Backend, options: str) -> Callable[[dict[str, Any]], None]:

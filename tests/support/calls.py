@@ -1,6 +1,7 @@
 """A call of any op on guarded buffers, which can check its own result against the oracle."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -28,27 +29,23 @@ IN_PLACE, OUT_OF_PLACE = Layout(in_place=(True, True)), Layout()
 
 @dataclass(frozen=True)
 class Geometry:
+    """An op's class and options, and the `Call` that checks it."""
+
     kind: type
-    options: dict = field(default_factory=dict)
+    new_call: Callable
+    options: dict
 
     def __repr__(self):
         return f"{self.kind.__name__}({self.options})"
 
     def but(self, **options):
-        return Geometry(self.kind, self.options | options)
+        return replace(self, options=self.options | options)
 
     def construct(self):
         return self.kind(**self.options)
 
     def call(self, tokens, device, layout=OUT_OF_PLACE, op=None):
-        from tests.support.latent_calls import LatentCall
-        from tests.support.quantized_calls import QuantizedActivationCall, QuantizedTailCall
-
-        kinds = {rk.ActivationForward: ActivationCall, rk.FusedRoPEForward: FusedCall, rk.LatentRoPEForward: LatentCall}
-        if self.options.get("quantize") or self.options.get("masked"):
-            kinds = {rk.ActivationForward: QuantizedActivationCall, rk.TailRoPEForward: QuantizedTailCall}
-        op = op or self.construct().prepare(device)
-        return kinds.get(self.kind, RotaryCall)(op, self.options, tokens, device, layout)
+        return self.new_call(op or self.construct().prepare(device), self.options, tokens, device, layout)
 
 
 class Call:

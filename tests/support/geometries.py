@@ -4,31 +4,46 @@ import torch
 
 import rope_kernels as rk
 from tests.support import oracle
-from tests.support.calls import OWN_TABLE, Geometry
+from tests.support.calls import OWN_TABLE, ActivationCall, FusedCall, Geometry, RotaryCall
+from tests.support.latent_calls import LatentCall
+from tests.support.quantized_calls import QuantizedActivationCall, QuantizedTailCall
 
 
-def rope(q_heads, k_heads, head_dim, kind=rk.RoPEForward, **options):
-    return Geometry(kind, {"num_heads": q_heads, "num_kv_heads": k_heads, "head_dim": head_dim, **options})
+def by_format(plain, quantized):
+    """A `Call` that is the second where the options quantize or mask."""
+
+    def new_call(op, options, *others):
+        return (quantized if options.get("quantize") or options.get("masked") else plain)(op, options, *others)
+
+    return new_call
+
+
+def rope(q_heads, k_heads, head_dim, **options):
+    return Geometry(
+        rk.RoPEForward, RotaryCall, {"num_heads": q_heads, "num_kv_heads": k_heads, "head_dim": head_dim, **options}
+    )
 
 
 def fused(q_heads, k_heads, head_dim, **options):
-    return rope(q_heads, k_heads, head_dim, rk.FusedRoPEForward, **options)
+    return Geometry(rk.FusedRoPEForward, FusedCall, rope(q_heads, k_heads, head_dim, **options).options)
 
 
 def vision(heads, head_dim, **options):
-    return Geometry(rk.VisionRoPEForward, {"num_heads": heads, "head_dim": head_dim, **options})
+    return Geometry(rk.VisionRoPEForward, RotaryCall, {"num_heads": heads, "head_dim": head_dim, **options})
 
 
 def tail(heads, head_dim, **options):
-    return Geometry(rk.TailRoPEForward, {"num_heads": heads, "head_dim": head_dim, **options})
+    new_call = by_format(RotaryCall, QuantizedTailCall)
+    return Geometry(rk.TailRoPEForward, new_call, {"num_heads": heads, "head_dim": head_dim, **options})
 
 
 def latent(heads, **options):
-    return Geometry(rk.LatentRoPEForward, {"num_heads": heads, **options})
+    return Geometry(rk.LatentRoPEForward, LatentCall, {"num_heads": heads, **options})
 
 
 def activation(name, width, **options):
-    return Geometry(rk.ActivationForward, {"name": name, "width": width, **options})
+    new_call = by_format(ActivationCall, QuantizedActivationCall)
+    return Geometry(rk.ActivationForward, new_call, {"name": name, "width": width, **options})
 
 
 def table(theta, scaling=None):

@@ -3,7 +3,7 @@
 import torch
 
 import rope_kernels as rk
-from tests.support.calls import OUT_OF_PLACE, Call, Geometry
+from tests.support.calls import Call, Geometry
 from tests.support.memory import assert_same_bits
 
 INPUTS = {rk.FusedRoPEForward: ("q", "k", "v"), rk.ActivationForward: ("x",)}
@@ -16,17 +16,11 @@ class Projection(Geometry):
         then = self.options.get("then")
         return self.kind(**self.options | {"then": then and then.construct()})
 
-    def but(self, **options):
-        return Projection(self.kind, self.options | options)
-
-    def call(self, tokens, device, layout=OUT_OF_PLACE, op=None):
-        return ProjectionCall(op or self.construct().prepare(device), self.options, tokens, device, layout)
-
 
 def projection(in_features, then, **options):
     """`then` is a geometry, or the output width of a plain GEMM."""
     given = {"out_features": then} if isinstance(then, int) else {"then": then}
-    return Projection(rk.ProjectionForward, {"in_features": in_features, **given, **options})
+    return Projection(rk.ProjectionForward, ProjectionCall, {"in_features": in_features, **given, **options})
 
 
 class ProjectionCall(Call):

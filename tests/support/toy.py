@@ -25,9 +25,6 @@ class AddForward(rk.Forward):
     def execute(self, a, b, *, out, stream=None):
         self._execute({"a": a, "b": b, "out": out}, stream)
 
-    def _options(self):
-        return {"width": self._width}
-
     def _tensors(self, mode):
         row = Rows(self._dtype, self._width, vector=self._spec(self._alignment, mode).vector)
         return {"a": row, "b": row, "out": row.output("a")}

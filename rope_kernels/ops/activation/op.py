@@ -66,8 +66,6 @@ class ActivationForward(Forward):
     """
 
     _custom: Formula | None = None  # a user's own
-    _quantize: Format | None = None
-    _masked = False
 
     def __init__(
         self,
@@ -129,8 +127,10 @@ class ActivationForward(Forward):
         return self._custom or ACTIVATIONS[self._name].formula(dict(self._parameters))
 
     def _options(self) -> dict[str, Any]:
-        own = {name: getattr(self, f"_{name}") for name in ("width", "round_activation", "quantize", "masked")}
-        return {"name": self._custom, **own} if self._custom else {"name": self._name, **own, **dict(self._parameters)}
+        return super()._options() | ({} if self._custom else dict(self._parameters))
+
+    def _derived_options(self) -> dict[str, Any]:
+        return {"name": self._custom or self._name}
 
     def _modes(self) -> list[int]:
         has_byte_option = bool(self._quantize and self._quantize._quantizer().has_byte_option)

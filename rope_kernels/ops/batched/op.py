@@ -44,9 +44,6 @@ class BatchedRoPEForward(RotaryForward):
             pdl=pdl,
         )
 
-    def _options(self) -> dict[str, Any]:
-        return self._pick_options("num_heads num_kv_heads head_dim rotary_dim interleaved inverse table_dtype")
-
     def _tensors(self, mode: bool) -> Mapping[str, TensorSpec]:
         vector, rotation = self._widest.widest_vector, self._rotation
         q = Batches(self._dtype, self._q_heads, rotation.head_dim, vector=vector)

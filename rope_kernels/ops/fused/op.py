@@ -13,7 +13,7 @@ from rope_kernels.configs import ConfigSource, fused_options
 from rope_kernels.dtypes import FLOAT_DTYPES, FP8_DTYPES, STORAGE_TYPES
 from rope_kernels.ops.fused import reference
 from rope_kernels.ops.fused.spec import FusedSpec
-from rope_kernels.ops.rope.text import TextRotaryForward
+from rope_kernels.ops.rope.text import TextRotaryForward, text_options
 from rope_kernels.runtime.devices import Stream
 from rope_kernels.spec import FmaOrder, Norm
 from rope_kernels.tables.frequencies import Frequencies
@@ -65,12 +65,6 @@ class FusedRoPEForward(TextRotaryForward):
 
     _NARROWEST_ROTARY_DIM = 0
 
-    # The defaults, for a pickle from before these options.
-    _weight_dtype: torch.dtype | None = None
-    _q_dtype: torch.dtype | None = None
-    _v_head_dim: int | None = None
-    _short_slots = _per_head_scales = _spare_scales = False
-
     def __init__(
         self,
         *,
@@ -103,24 +97,7 @@ class FusedRoPEForward(TextRotaryForward):
         alignment: int = 16,
         pdl: bool = True,
     ) -> None:
-        super().__init__(
-            num_heads=num_heads,
-            num_kv_heads=num_kv_heads,
-            head_dim=head_dim,
-            rotary_dim=rotary_dim,
-            rotary_offset=rotary_offset,
-            interleaved=interleaved,
-            table_dtype=table_dtype,
-            mrope_section=mrope_section,
-            mrope_interleaved=mrope_interleaved,
-            frequencies=frequencies,
-            max_positions=max_positions,
-            inverse=inverse,
-            fma_order=fma_order,
-            dtype=dtype,
-            alignment=alignment,
-            pdl=pdl,
-        )
+        super().__init__(**text_options(locals()))
         weighted = flag("qk_norm", qk_norm) & flag("norm_weights", norm_weights)
         self._norm = Norm(
             qk_norm, flag("v_norm", v_norm), weighted, not_negative("eps", eps), finite("weight_offset", weight_offset)
@@ -128,8 +105,7 @@ class FusedRoPEForward(TextRotaryForward):
         self._cache_dtype = one_of("cache_dtype", cache_dtype, (None, dtype, *FP8_DTYPES))
         self._weight_dtype = one_of("weight_dtype", weight_dtype, (None, *FLOAT_DTYPES))
         self._q_dtype = one_of("q_dtype", q_dtype, (None, dtype, torch.float8_e4m3fn))
-        if v_head_dim is not None:
-            self._v_head_dim = integer("v_head_dim", v_head_dim, maximum=self._rotation.head_dim)
+        self._v_head_dim = None if v_head_dim is None else integer("v_head_dim", v_head_dim, maximum=head_dim)
         self._short_slots = flag("short_slots", short_slots)
         self._per_head_scales = flag("per_head_scales", per_head_scales)
         self._spare_scales = flag("spare_scales", spare_scales)
@@ -200,22 +176,10 @@ class FusedRoPEForward(TextRotaryForward):
         }  # fmt: skip
         self._execute(tensors, stream)
 
-    def _options(self) -> dict[str, Any]:
+    def _derived_options(self) -> dict[str, Any]:
         norm = self._norm
-        return super()._options() | {
-            "qk_norm": norm.of_qk,
-            "norm_weights": norm.weighted or not norm.of_qk,
-            "v_norm": norm.of_v,
-            "eps": norm.eps,
-            "weight_offset": norm.weight_offset,
-            "weight_dtype": self._weight_dtype,
-            "cache_dtype": self._cache_dtype,
-            "v_head_dim": self._v_head_dim,
-            "short_slots": self._short_slots,
-            "q_dtype": self._q_dtype,
-            "per_head_scales": self._per_head_scales,
-            "spare_scales": self._spare_scales,
-        }
+        flags = {"qk_norm": norm.of_qk, "norm_weights": norm.weighted or not norm.of_qk, "v_norm": norm.of_v}
+        return super()._derived_options() | vars(norm) | flags
 
     def _tensors(self, mode: bool) -> Mapping[str, TensorSpec]:
         spec, cache_dtype = self._spec(self._alignment, False), self._cache_dtype or self._dtype

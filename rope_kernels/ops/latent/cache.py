@@ -66,7 +66,7 @@ def checked_cache_format(cache_format: CacheFormat) -> CacheFormat:
     return one_of("cache_format", cache_format, choices)
 
 
-def cache_form(spec: LatentSpec) -> TensorSpec:
+def cache_spec(spec: LatentSpec) -> TensorSpec:
     if row := spec.packed:
         kind = WholePages if row.scales_last else RowPages
         return kind(FP8_STORAGE[::-1], row.width, vector=PACKED_VECTOR, option="cache_format").output()

@@ -13,10 +13,10 @@ from rope_kernels.checks.tensors import Heads, Scale, TensorSpec, Weight, slots_
 from rope_kernels.configs import ConfigSource, latent_options
 from rope_kernels.dtypes import FLOAT_DTYPES, STORAGE_TYPES
 from rope_kernels.ops.latent import reference
-from rope_kernels.ops.latent.cache import CacheFormat, cache_form, checked_cache_format
+from rope_kernels.ops.latent.cache import CacheFormat, cache_spec, checked_cache_format
 from rope_kernels.ops.latent.spec import PACKED_ROTARY_DIM, PACKED_ROWS, WARP_VALUES, LatentSpec, NormSpan
 from rope_kernels.ops.rope.rotary import MAX_HEAD_DIM
-from rope_kernels.ops.rope.text import TextRotaryForward
+from rope_kernels.ops.rope.text import TextRotaryForward, text_options
 from rope_kernels.quantization.formats import StaticFP8
 from rope_kernels.runtime.devices import Stream
 from rope_kernels.spec import DType, FmaOrder
@@ -88,22 +88,12 @@ class LatentRoPEForward(TextRotaryForward):
         pdl: bool = True,
     ) -> None:
         one_of("table_dtype", table_dtype, (*FLOAT_DTYPES, torch.complex64))
-        super().__init__(
-            num_heads=num_heads,
-            num_kv_heads=1,
-            head_dim=integer("rotary_dim", rotary_dim, minimum=2, maximum=MAX_HEAD_DIM, multiple_of=2),
-            interleaved=interleaved,
-            table_dtype=torch.float32 if table_dtype is torch.complex64 else table_dtype,
-            mrope_section=mrope_section,
-            mrope_interleaved=mrope_interleaved,
-            frequencies=frequencies,
-            max_positions=max_positions,
-            inverse=inverse,
-            fma_order=fma_order,
-            dtype=dtype,
-            alignment=alignment,
-            pdl=pdl,
-        )
+        k_pe_head: dict[str, Any] = {
+            "num_kv_heads": 1,
+            "head_dim": integer("rotary_dim", rotary_dim, minimum=2, maximum=MAX_HEAD_DIM, multiple_of=2),
+            "table_dtype": torch.float32 if table_dtype is torch.complex64 else table_dtype,
+        }
+        super().__init__(**text_options(locals()) | k_pe_head)
         self._latent_dim = integer("latent_dim", latent_dim, maximum=MAX_HEAD_DIM)
         self._nope_dim = integer("nope_dim", nope_dim, minimum=0, maximum=MAX_HEAD_DIM)
         self._norm: NormSpan | None = one_of("norm", norm, (None, *get_args(NormSpan)))
@@ -180,13 +170,6 @@ class LatentRoPEForward(TextRotaryForward):
         }  # fmt: skip
         self._execute(tensors, stream)
 
-    def _options(self) -> dict[str, Any]:
-        own = ("latent_dim", "nope_dim", "norm", "eps", "q_format", "cache_format", "short_slots")
-        shared = super()._options()
-        for fixed in ("num_kv_heads", "head_dim", "rotary_offset"):
-            del shared[fixed]
-        return {"num_heads": self._q_heads, **{name: getattr(self, f"_{name}") for name in own}, **shared}
-
     def _tensors(self, mode: bool) -> Mapping[str, TensorSpec]:
         spec, heads, rotary_dim = self._spec(self._alignment, mode), self._q_heads, self._rotation.rotary_dim
         latent = Heads(self._dtype, 1, self._latent_dim, vector=spec.row_vector)
@@ -202,7 +185,7 @@ class LatentRoPEForward(TextRotaryForward):
             "k_pe": k_pe,
             **self._positions_and_table(),
             "slots": slots_spec(self._short_slots),
-            "cache": cache_form(spec),
+            "cache": cache_spec(spec),
             "weight": Weight(self._dtype, spec.normed_width, vector=spec.row_vector).only_if(spec.norm, "norm is None"),
             "cache_scale": Scale().only_if(spec.cache is DType.FP8, "cache_format is not StaticFP8"),
             "q_pe": q_pe,

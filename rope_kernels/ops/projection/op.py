@@ -140,9 +140,6 @@ class ProjectionForward(Forward):
         head_dim = spec.rotation.head_dim
         return {"q": spec.q_heads * head_dim, "k": spec.k_heads * head_dim, "v": spec.k_heads * spec.v_head_dim}
 
-    def _options(self) -> dict[str, Any]:
-        return {name: getattr(self, f"_{name}") for name in ("in_features", "out_features", "then", "bias")}
-
     def _tensors(self, mode: bool) -> Mapping[str, TensorSpec]:
         tensor_specs = {
             name: replace(declared, replaces=()) for name, declared in self._epilogue._tensors(False).items()

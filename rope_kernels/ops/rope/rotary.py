@@ -77,16 +77,14 @@ class RotaryForward(Forward):
             if rotation.rotary_dim:
                 pair_frequencies(frequencies, self._table_width, self._max_positions)  # raises if they do not fit
 
-    def _pick_options(self, names: str) -> dict[str, Any]:
-        known = {
-            **vars(self._rotation),
+    def _derived_options(self) -> dict[str, Any]:
+        return vars(self._rotation) | {
             "num_heads": self._q_heads,
             "num_kv_heads": self._k_heads,
-            "table_dtype": self._table_dtype,
-            "frequencies": self._frequencies,
             "max_positions": None if self._frequencies is None else self._max_positions,
+            "mrope_section": self._angles.sections or None,
+            "mrope_interleaved": self._angles.routing == "mrope_interleaved",
         }
-        return {name: known[name] for name in names.split()}
 
     def _spec(self, access: int, mode: bool) -> RopeSpec:
         dtype = STORAGE_TYPES[self._dtype]

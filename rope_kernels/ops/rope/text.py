@@ -1,6 +1,7 @@
 """The options and angles that `RoPEForward` and `FusedRoPEForward` share."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -56,20 +57,20 @@ class TextRotaryForward(RotaryForward):
             pdl=pdl,
         )
 
-    def _options(self) -> dict[str, Any]:
-        return {
-            **self._pick_options("num_heads num_kv_heads head_dim rotary_dim rotary_offset interleaved table_dtype"),
-            "mrope_section": self._angles.sections or None,
-            "mrope_interleaved": self._angles.routing == "mrope_interleaved",
-            **self._pick_options("frequencies max_positions inverse fma_order"),
-        }
-
     def _positions_and_table(self) -> dict[str, TensorSpec]:
         positions = Indices(shapes=((3, "tokens"), ("tokens",))) if self._angles.sections else Indices()
         tensor_specs = {"positions": positions, "cos_sin": self._angle_rows("max_positions", self._table_width)}
         return {
             name: replace(declared, ignored=not self._table_width) for name, declared in tensor_specs.items()
         } | self._own_table()
+
+
+_TEXT_OPTIONS = tuple(inspect.signature(TextRotaryForward).parameters)
+
+
+def text_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a subclass's constructor that `TextRotaryForward` takes."""
+    return {name: arguments[name] for name in _TEXT_OPTIONS if name in arguments}
 
 
 def _checked_angles(dtype: DType, pairs: int, section: Sequence[int] | None, interleaved: bool) -> Angles:

@@ -54,9 +54,6 @@ class TailRoPEForward(RotaryForward):
         >>> rope.execute(x, out=x, positions=torch.arange(4))
     """
 
-    _quantize: Format | None = None
-    _round_trip = False
-
     def __init__(
         self,
         *,
@@ -136,10 +133,6 @@ class TailRoPEForward(RotaryForward):
             },
             stream,
         )
-
-    def _options(self) -> dict[str, Any]:
-        options = self._pick_options("num_heads head_dim rotary_dim frequencies max_positions inverse fma_order")
-        return options | {"quantize": self._quantize, "round_trip": self._round_trip}
 
     def _modes(self) -> tuple[bool, ...]:
         """A quantizer gains nothing by being in place. Its mode is whether the call chooses bytes for its scales."""
