@@ -2,8 +2,11 @@
 
 import importlib
 import os
+import random
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import Future, ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from operator import attrgetter
 from pathlib import Path
@@ -11,7 +14,12 @@ from typing import Any
 
 from benchmark.engines.models import Model
 
+# CPython maps and unmaps its stack in chunks. A step that keeps crossing the end of one has hundreds of page faults,
+# so one fixed depth would favour either engine. These frames span a whole chunk.
+MAX_DEPTH = 170
+
 _state: dict[str, Any] = {}
+_depths = random.Random(0)
 
 
 class Worker:
@@ -54,4 +62,8 @@ def _load(*arguments: Any) -> None:
 
 
 def _call(method: str, *args: Any, **kwargs: Any) -> Any:
-    return attrgetter(method)(_state["driver"])(*args, **kwargs)
+    return _at_depth(_depths.randrange(MAX_DEPTH), partial(attrgetter(method)(_state["driver"]), *args, **kwargs))
+
+
+def _at_depth(depth: int, work: Callable[[], Any]) -> Any:
+    return _at_depth(depth - 1, work) if depth else work()
