@@ -2,25 +2,20 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from rope_kernels.checks.errors import ShapeError
 from rope_kernels.checks.symbols import all_of, any_of, concrete, opaque_call
+from rope_kernels.checks.views import Axes, View, coalesced
 from rope_kernels.spec import Index
-
-if TYPE_CHECKING:
-    from rope_kernels.checks.views import View
-
-# The size and the stride in bytes of each axis.
-Axes = tuple[tuple[Index, Index], ...]
 
 # The general problem is NP-complete. Views of real buffers take a few steps, and this many take a few milliseconds.
 MAX_SEARCH_STEPS = 100_000
 
 
-def require_separate(views: Mapping[str, "View"], outputs: Mapping[str, Sequence[str]]) -> None:
+def require_separate(views: Mapping[str, View], outputs: Mapping[str, Sequence[str]]) -> None:
     """An output is exactly an input that it may replace, or shares no element with any other argument.
 
     Args:
@@ -46,14 +41,14 @@ def require_separate(views: Mapping[str, "View"], outputs: Mapping[str, Sequence
             others[name] = out
 
 
-def is_same(first: "View", second: "View") -> bool:
+def is_same(first: View, second: View) -> bool:
     """Whether they are the same elements in the same order."""
     if first.dtype.itemsize != second.dtype.itemsize or first.address != second.address:
         return False
     return first.axes == second.axes or coalesced(first.axes) == coalesced(second.axes)
 
 
-def are_apart(first: "View", second: "View") -> Index:
+def are_apart(first: View, second: View) -> Index:
     def reasons() -> Iterator[Index]:
         yield first.end <= second.address
         yield second.end <= first.address
@@ -78,17 +73,6 @@ def is_injective(axes: Axes, itemsize: int) -> Index:
     return any_of(reasons())
 
 
-def coalesced(axes: Axes) -> Axes:
-    """The same elements in the same order, on the fewest axes."""
-    merged: list[tuple[Index, Index]] = []
-    for size, stride in axes:
-        if size != 1:
-            if merged and merged[-1][1] == size * stride:
-                size = size * merged.pop()[0]
-            merged.append((size, stride))
-    return tuple(merged)
-
-
 def share_no_byte(first: Axes, second: Axes, itemsizes: tuple[int, int], distance: int) -> bool:
     """By search, when `second` starts `distance` bytes after `first`."""
     origin = 1 << 60
@@ -99,7 +83,7 @@ def share_no_byte(first: Axes, second: Axes, itemsizes: tuple[int, int], distanc
         return False
 
 
-def _interleavings(first: "View", second: "View") -> Iterator[Index]:
+def _interleavings(first: View, second: View) -> Iterator[Index]:
     """Views of packed QKV, or of one cache, repeat with a common stride, and each keeps to its own part of it."""
     common = set(concrete(second.strides))
     for period in sorted(first.strides, key=concrete, reverse=True):

@@ -11,9 +11,8 @@ from typing_extensions import Self
 
 from rope_kernels import arguments
 from rope_kernels.checks.errors import AlignmentError, DTypeError, LayoutError, ShapeError
-from rope_kernels.checks.overlap import Axes
 from rope_kernels.checks.symbols import any_of, concrete
-from rope_kernels.checks.views import Shape, View, require_shape, show
+from rope_kernels.checks.views import Axes, Shape, View, require_shape, show
 from rope_kernels.dtypes import INDEX_DTYPES
 from rope_kernels.spec import Index
 

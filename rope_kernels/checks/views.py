@@ -8,14 +8,14 @@ import torch
 from torch.autograd.forward_ad import unpack_dual
 
 from rope_kernels.checks.errors import LayoutError, ShapeError
-from rope_kernels.checks.overlap import Axes, coalesced
 from rope_kernels.checks.symbols import computed_once, concrete
 from rope_kernels.spec import Index
 from rope_kernels.torch_private import is_in_dual_level
 
 # An axis that may have any size is given by its name.
 Shape = Sequence[Index | str]
-
+# The size and the stride in bytes of each axis.
+Axes = tuple[tuple[Index, Index], ...]
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
@@ -100,6 +100,17 @@ class View(NamedTuple):
     @property
     def layout(self) -> str:
         return f"shape {show(self.shape)} with strides {tuple(step // self.dtype.itemsize for step in self.strides)}"
+
+
+def coalesced(axes: Axes) -> Axes:
+    """The same elements in the same order, on the fewest axes."""
+    merged: list[tuple[Index, Index]] = []
+    for size, stride in axes:
+        if size != 1:
+            if merged and merged[-1][1] == size * stride:
+                size = size * merged.pop()[0]
+            merged.append((size, stride))
+    return tuple(merged)
 
 
 def views_of(tensors: Mapping[str, Any]) -> dict[str, View]:

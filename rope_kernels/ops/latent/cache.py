@@ -8,10 +8,9 @@ import torch
 
 from rope_kernels.checks.errors import LayoutError
 from rope_kernels.checks.options import integer, one_of
-from rope_kernels.checks.overlap import Axes
 from rope_kernels.checks.symbols import any_of
 from rope_kernels.checks.tensors import RowPages, Sizes, TensorSpec
-from rope_kernels.checks.views import View
+from rope_kernels.checks.views import Axes, View
 from rope_kernels.dtypes import FLOAT_DTYPES, TORCH_TYPES
 from rope_kernels.ops.latent.spec import PACKED_ROWS, PACKED_VECTOR, LatentSpec
 from rope_kernels.quantization.formats import StaticFP8
