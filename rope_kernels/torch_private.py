@@ -1,6 +1,5 @@
 """Every private API of torch that the package uses. Each is looked up here, so one that has gone gets a clear error."""
 
-import functools
 import pkgutil
 from collections.abc import Callable
 from typing import Any
@@ -43,20 +42,28 @@ for _path in (
 ):
     _find(_path)
 
-# Only an integration needs these, and some are slow to import.
+# Only the compiler or an integration needs these, and some are slow to import.
 _ON_DEMAND = {
     "AttrSource": "torch._dynamo.source:AttrSource",
     "CallFunctionVarArgs": "torch._inductor.pattern_matcher:CallFunctionVarArgs",
     "DeviceContext": "torch.utils._device:DeviceContext",
     "GuardBuilder": "torch._dynamo.guards:GuardBuilder",
+    "MemoryDep": "torch._inductor.dependencies:MemoryDep",
+    "Scheduler": "torch._inductor.scheduler:Scheduler",
+    "StorageBox": "torch._inductor.ir:StorageBox",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "are_transforms_active": "torch._C:_are_functorch_transforms_active",
     "comptime": "torch._dynamo.comptime:comptime",
     "foreach_add": "torch:_foreach_add",
     "function_modes": "torch.overrides:_get_current_function_mode_stack",
+    "fusable_weak_dep": "torch._inductor.scheduler:Scheduler.fusable_weak_dep",
     "has_function_modes": "torch._C:_is_torch_function_mode_enabled",
+    "inductor_state": "torch._inductor.virtualized:V",
     "install_guard": "torch._dynamo.guards:install_guard",
     "is_jit_tracing": "torch._C:_is_tracing",
+    "lowerings": "torch._inductor.lowering:lowerings",
+    "make_fallback": "torch._inductor.lowering:make_fallback",
+    "mark_buffer_mutated": "torch._inductor.graph:GraphLowering.mark_buffer_mutated",
     "tree_leaves": "torch.utils._pytree:tree_leaves",
 }
 
@@ -83,10 +90,6 @@ def constant_when_traced(function: Callable[..., str]) -> Callable[..., str]:
     return function
 
 
-def _inductor(path: str) -> Any:
-    return _find(f"torch._inductor.{path}")
-
-
 def from_input_symbols(number: Any) -> Any:
     """The same integer. If it is symbolic, a graph computes it from its inputs' sizes and strides alone.
 
@@ -99,28 +102,3 @@ def from_input_symbols(number: Any) -> Any:
     expression, shapes = number.node.expr, number.node.shape_env
     symbols = {symbol: shapes.create_symintnode(symbol, hint=None) for symbol in expression.free_symbols}
     return interpret(arithmetic, symbols, expression)
-
-
-@functools.cache
-def protect_earlier_readers(op: Any) -> None:
-    """Make Inductor give the old values of a buffer that `op` writes to all that read it earlier in the program."""
-    _inductor("lowering:make_fallback")(op, warn=False)
-    lowerings, state, box = _inductor("lowering:lowerings"), _inductor("virtualized:V"), _inductor("ir:StorageBox")
-    compute_readers, lower = _inductor("graph:GraphLowering.mark_buffer_mutated"), lowerings[op]
-
-    def written(args: Any, kwargs: Any) -> list[Any]:
-        given = dict(zip((each.name for each in op._schema.arguments), args, strict=False), **kwargs)
-        return [given[each.name] for each in op._schema.arguments if each.is_write and given.get(each.name) is not None]
-
-    def lower_after_readers(*args: Any, **kwargs: Any) -> Any:
-        graph, node = state.graph, state.graph.current_node
-        for buffer, source in zip(written(args, kwargs), written(node.args, node.kwargs), strict=True):
-            # A pointwise reader is only a formula so far, which Inductor would compute just after the write.
-            buffer.realize()
-            compute_readers(graph, buffer.get_name())
-            # If it made a copy for the traced strides, it will put that in the original's box, under all its views.
-            if (original := graph.env[source]) is not buffer and isinstance(original.data, box):
-                original.data = box(original.data.data)
-        return lower(*args, **kwargs)
-
-    lowerings[op] = lower_after_readers

@@ -17,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from rope_kernels.checks.views import require_tensor
 from rope_kernels.runtime.buffers import BufferViews, graph_value, tracked_base
 from rope_kernels.runtime.description import describe, name_of, resolve, restore
-from rope_kernels.torch_private import FunctionalTensor, is_dispatcher_watched, protect_earlier_readers
+from rope_kernels.torch_private import FunctionalTensor, is_dispatcher_watched
 
 NAMESPACE = "rope_kernels"
 # Each is an argument of its own, since Inductor copies every tensor of a list if it must copy one.
@@ -128,7 +128,9 @@ def _write(
 
 def _write_nothing(*_: object) -> None:
     """It runs on fake tensors before Inductor lowers any graph that holds a `write`, however that graph was made."""
-    protect_earlier_readers(getattr(torch.ops, NAMESPACE).write.default)
+    from rope_kernels.runtime.inductor import register_writer
+
+    register_writer(getattr(torch.ops, NAMESPACE).write.default)
 
 
 @functools.cache

@@ -19,6 +19,11 @@ FAULTS = {
         "whole[:tokens, 64:]",
         "y = mirror(x); h = y + 1; mirror(h[:, :16], out=y[:, :16]); return [h + 0.5, y]",
     ),
+    "torch writes in place after us, and reads other columns": (
+        "whole[::3, :64]",
+        "view = x[:, 48:]; mirror(view, out=view); x[:, 48:].detach().sub_(x[:, 32:48]); x[half:, 32:48].add_(1); "
+        "return [x[:, 8:24]]",
+    ),
     "an offset after torch's write": (
         "whole[:tokens, :64]",
         "x[:, 16:32].add_(1); mirror(x[half:, :16], out=x[half:, 48:]); return []",
@@ -53,4 +58,6 @@ def pytest_generate_tests(metafunc):
 
 
 def test_a_random_program(seed, device):
-    random_program(seed).check(device)
+    program = random_program(seed)
+    print(program)
+    program.check(device)

@@ -1,0 +1,68 @@
+"""Works around three ways in which Inductor miscompiles the code around an op that writes its arguments.
+
+Importing it imports Inductor. It changes only graphs that hold the op.
+"""
+
+import functools
+from typing import Any
+from weakref import WeakSet
+
+from rope_kernels.torch_private import (
+    MemoryDep,
+    Scheduler,
+    StorageBox,
+    fusable_weak_dep,
+    inductor_state,
+    lowerings,
+    make_fallback,
+    mark_buffer_mutated,
+)
+
+_graphs_with_writes: "WeakSet[Any]" = WeakSet()
+
+
+@functools.cache
+def register_writer(op: Any) -> None:
+    """Lower `op` as any custom op is, but so that each reader of a buffer that it writes sees the right values."""
+    make_fallback(op, warn=False)
+    lower = lowerings[op]
+
+    def lower_after_readers(*args: Any, **kwargs: Any) -> Any:
+        graph = inductor_state.graph
+        _graphs_with_writes.add(graph)
+        sources = _written(op, graph.current_node.args, graph.current_node.kwargs)
+        for buffer, source in zip(_written(op, args, kwargs), sources, strict=True):
+            # A pointwise reader is only a formula so far, which Inductor would compute just after the write.
+            buffer.realize()
+            mark_buffer_mutated(graph, buffer.get_name())
+            # If it made a copy for the traced strides, it will put that in the original's box, under all its views.
+            if (original := graph.env[source]) is not buffer and isinstance(original.data, StorageBox):
+                original.data = StorageBox(original.data.data)
+        return lower(*args, **kwargs)
+
+    lowerings[op], Scheduler.fusable_weak_dep = lower_after_readers, _can_fuse_reader_with_writer
+
+
+def _written(op: Any, args: Any, kwargs: Any) -> list[Any]:
+    parameters = op._schema.arguments
+    given = dict(zip((each.name for each in parameters), args, strict=False), **kwargs)
+    return [given[each.name] for each in parameters if each.is_write and given.get(each.name) is not None]
+
+
+def _can_fuse_reader_with_writer(scheduler: Any, dependency: Any, reader: Any, writer: Any) -> bool:
+    """One loop may do both only if it reads just where it writes.
+
+    Inductor checks that, but a write renames its buffer, and it misses the reads that come after ours.
+    """
+    if not fusable_weak_dep(scheduler, dependency, reader, writer):
+        return False
+    if inductor_state.graph not in _graphs_with_writes:
+        return True
+    first_names = scheduler.mutation_real_name
+    (write,) = (each for each in writer.read_writes.writes if each.name == dependency.mutating_buf)
+    reads = [read for node in reader.get_nodes() for read in node.read_writes.reads]
+    return all(
+        not isinstance(read, MemoryDep) or (read.index, read.size) == (write.index, write.size)
+        for read in reads
+        if first_names.get(read.name) == first_names[write.name]
+    )
