@@ -16,7 +16,7 @@ from rope_kernels.spec import Index
 
 
 class CheckedCall(NamedTuple):
-    """The given tensors by name, and their records by role."""
+    """A call that passed its checks: the views by argument name, and the kernel's arguments by role."""
 
     tokens: Index
     views: Mapping[str, View]
@@ -42,19 +42,19 @@ class Declaration:
         return tuple((role, record) for role, record in records.items() if role not in unused)
 
     def by_role(self, tensors: Mapping[str, Any]) -> SimpleNamespace:
-        """What the torch backend reads: every role, with None for those that are not given."""
+        """The tensors as the torch backend reads them: an attribute for each role, None where not given."""
         given = {self.tensor_specs[name].role: tensor for name, tensor in tensors.items() if tensor is not None}
         return SimpleNamespace(**dict.fromkeys(declared.role for declared in self.tensor_specs.values()) | given)
 
     def check(self, views: Mapping[str, View], device: torch.device, alignment: int) -> CheckedCall:
-        """All but overlap, which is `require_separate`'s to check."""
+        """Check dtypes, shapes, strides and alignment. Overlap is left to `require_separate`."""
         sizes: Sizes = {}
         records = {}
         for name, declared in self.tensor_specs.items():
             if name in views and declared.refused:
                 raise ValueError(f"{name} must be None when {declared.refused}, got a Tensor")
             if name in views:
-                records[declared.role] = declared.words(views[name], sizes, device, alignment)
+                records[declared.role] = declared.kernel_argument(views[name], sizes, device, alignment)
             elif not (declared.optional or declared.refused or declared.ignored):
                 require_tensor(name, None)
         if sizes["tokens"]:

@@ -16,7 +16,7 @@ MAX_SEARCH_STEPS = 100_000
 
 
 def require_separate(views: Mapping[str, View], outputs: Mapping[str, Sequence[str]]) -> None:
-    """An output is exactly an input that it may replace, or shares no element with any other argument.
+    """Raise unless each output is exactly an input that it may replace, or overlaps no other argument.
 
     Args:
         outputs: For each output's name, the names of the inputs that it may replace.
@@ -42,7 +42,7 @@ def require_separate(views: Mapping[str, View], outputs: Mapping[str, Sequence[s
 
 
 def is_same(first: View, second: View) -> bool:
-    """Whether they are the same elements in the same order."""
+    """Whether two views are the same elements in the same order."""
     if first.dtype.itemsize != second.dtype.itemsize or first.address != second.address:
         return False
     return first.axes == second.axes or coalesced(first.axes) == coalesced(second.axes)
@@ -74,7 +74,7 @@ def is_injective(axes: Axes, itemsize: int) -> Index:
 
 
 def share_no_byte(first: Axes, second: Axes, itemsizes: tuple[int, int], distance: int) -> bool:
-    """By search, when `second` starts `distance` bytes after `first`."""
+    """Whether two layouts are disjoint, by search, when `second` starts `distance` bytes after `first`."""
     origin = 1 << 60
     arrays = _array(first, itemsizes[0], origin), _array(second, itemsizes[1], origin + distance)
     try:
@@ -84,7 +84,7 @@ def share_no_byte(first: Axes, second: Axes, itemsizes: tuple[int, int], distanc
 
 
 def _interleavings(first: View, second: View) -> Iterator[Index]:
-    """Views of packed QKV, or of one cache, repeat with a common stride, and each keeps to its own part of it."""
+    """Conditions under which two views interleave without touching, as those of packed QKV or of one cache do."""
     common = set(concrete(second.strides))
     for period in sorted(first.strides, key=concrete, reverse=True):
         if concrete(period) in common and concrete(period) > first.dtype.itemsize:
@@ -98,7 +98,7 @@ def _interleavings(first: View, second: View) -> Iterator[Index]:
 
 
 def _search_itself(axes: Axes, itemsize: int) -> bool:
-    """Two indices first differ on some axis, so compare each axis's first slice with the rest of it."""
+    """Whether a layout has no overlap, by comparing each axis's first slice with the rest of that axis."""
     return all(
         share_no_byte(axes[place + 1 :], ((size - 1, stride), *axes[place + 1 :]), (itemsize, itemsize), stride)
         for place, (size, stride) in enumerate(axes)

@@ -12,7 +12,7 @@ from rope_kernels.spec import Index
 
 
 class Transcript:
-    """The body of a function, and the objects that it names."""
+    """The source lines of a plan as the checks record them, and the objects that those lines name."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -28,7 +28,7 @@ class Transcript:
             self.lines.append(line)
 
     def symbol(self, source: str, value: int) -> "Symbol":
-        """`source` must be an atom of Python's grammar, such as a name, a call or anything in brackets."""
+        """A new symbol. `source` must need no brackets around it, as a name or a call does not."""
         return Symbol(self, value, {source: 1}, 0)
 
     def source_of(self, value: object) -> str:
@@ -57,7 +57,7 @@ def _operator(sign: str, compute: Callable[[int, int], int], *, reflected: bool 
 
 
 class Symbol:
-    """`constant` plus a multiple of each of `terms`, which are expressions. `value` is what it is in this call."""
+    """A symbolic integer: `constant` plus multiples of the expressions in `terms`. In this call it is `value`."""
 
     def __init__(self, transcript: Transcript, value: int, terms: Mapping[str, int], constant: int) -> None:
         self.transcript, self.value, self.terms, self.constant = transcript, value, terms, constant
@@ -106,7 +106,7 @@ class Symbol:
 
 
 def concrete(value: Any) -> Any:
-    """What it is in this call, with nothing written down. No result may depend on that, only the way to it."""
+    """The plain value in this call. No guard is recorded, so it may steer a search but never decide a result."""
     if type(value) is tuple:
         return tuple(map(concrete, value))
     return value.value if isinstance(value, Symbol) else value

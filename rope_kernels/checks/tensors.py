@@ -26,7 +26,7 @@ Sizes = dict[str, Any]
 
 @dataclass(frozen=True)
 class TensorSpec(ABC):
-    """What one tensor must be.
+    """The dtype, shape and alignment that an op requires of one tensor.
 
     Attributes:
         vector: Elements that the kernel accesses at a time, which its address and strides must allow.
@@ -65,10 +65,10 @@ class TensorSpec(ABC):
 
     @abstractmethod
     def describe(self, view: View, sizes: Sizes) -> Sequence[Index]:
-        """Check its shape. Return the words that follow the address in its record."""
+        """Check the view's shape, and return the fields of its kernel argument that follow the address."""
 
-    def words(self, view: View, sizes: Sizes, device: torch.device, alignment: int) -> Any:
-        """Check all but its address, and return its record."""
+    def kernel_argument(self, view: View, sizes: Sizes, device: torch.device, alignment: int) -> Any:
+        """Check all of the view but its address, and return its kernel argument."""
         dtypes = self.dtype if isinstance(self.dtype, tuple) else (self.dtype,)
         if view.dtype not in dtypes:
             advice = f". The option {self.option} sets it." if self.option else ""
@@ -78,7 +78,7 @@ class TensorSpec(ABC):
         if view.lazy == "conj":
             raise LayoutError(f"{view.name} must not be a lazy conjugate: call resolve_conj(), or use inverse=True")
         try:
-            words = self.describe(view, sizes)
+            fields = self.describe(view, sizes)
         except ShapeError as error:
             if self.hint:
                 raise ShapeError(f"{error}. {self.hint}") from None
@@ -89,7 +89,7 @@ class TensorSpec(ABC):
                 if not any_of([stride % needed == 0, size == 1]):
                     what = f"each stride of {view.name} ({view.layout})"
                     raise AlignmentError.of(what, needed, concrete(stride), self.narrowing)
-        return self.record(view.address, *words)
+        return self.record(view.address, *fields)
 
     def aligned_axes(self, view: View) -> Axes:
         return view.axes[:-1]
@@ -275,7 +275,7 @@ class Scale(TensorSpec):
 
 @dataclass(frozen=True)
 class Scales(TensorSpec):
-    """One value, or any of `counts` values, each for an equal run of neighbouring heads. The largest is one a head."""
+    """One scale, or one for each equal run of neighbouring heads. `counts` has the lengths that are allowed."""
 
     record = arguments.ScalesArg
     dtype: torch.dtype = torch.float32
@@ -300,7 +300,7 @@ def _paging(cache: View) -> Sequence[Index]:
 
 
 def _require_sizes(view: View, sizes: Sizes, *shapes: Shape) -> Shape:
-    """Return the one of `shapes` that it has, which differ in rank, and set the sizes of the axes that this names."""
+    """Return the one of `shapes` that the view has, and bind its named axes in `sizes`. They differ in rank."""
     require_shape(view, *([sizes.get(axis, axis) if type(axis) is str else axis for axis in each] for each in shapes))
     (shape,) = (each for each in shapes if len(each) == len(view.shape))
     for axis, size in zip(shape, view.shape, strict=True):
@@ -310,7 +310,7 @@ def _require_sizes(view: View, sizes: Sizes, *shapes: Shape) -> Shape:
 
 
 def _require_channels(view: View, sizes: Sizes, *shapes: Shape) -> None:
-    """Likewise, for a tensor whose last axis the kernel reads in vectors."""
+    """`_require_sizes`, and stride 1 on the last axis, which the kernel reads in vectors."""
     _require_sizes(view, sizes, *shapes)
     if all(view.shape) and not any_of([view.strides[-1] == view.dtype.itemsize, view.shape[-1] == 1]):
         raise LayoutError(f"{view.name} must have stride 1 on its last axis, got {view.layout}")

@@ -49,7 +49,7 @@ class View(NamedTuple):
         offset: Index,
         capacity: Index,
     ) -> "View":
-        """`strides` and `offset` count elements, as torch does, and `capacity` is the storage's size in bytes."""
+        """A tensor's view. `strides` and `offset` count elements, and `capacity` is the storage's size in bytes."""
         itemsize, end = tensor.element_size(), None
         steps = tuple(
             0 if type(size) is int and size == 1 else step * itemsize for size, step in zip(shape, strides, strict=True)
@@ -76,7 +76,7 @@ class View(NamedTuple):
     # These three mean what a tensor's do, so that one function can arrange either.
 
     def flatten(self, start: int, end: int) -> "View":
-        """It takes one stride between all the rows of those axes."""
+        """Merge those axes into one. Raises unless a single stride steps through them."""
         if start == end:
             return self
         merged = coalesced(self.axes[start : end + 1]) if all(self.shape) else ()
@@ -114,7 +114,7 @@ def coalesced(axes: Axes) -> Axes:
 
 
 def views_of(tensors: Mapping[str, Any]) -> dict[str, View]:
-    """Of those that are given, with plain integers."""
+    """The views of the tensors that are not None, with plain integers."""
     given = {name: require_tensor(name, tensor) for name, tensor in tensors.items() if tensor is not None}
     return {name: View.placed(name, x, tuple(x.shape), x.stride(), *memory_of(name, x)) for name, x in given.items()}
 
@@ -132,7 +132,7 @@ def require_tensor(name: str, tensor: object) -> torch.Tensor:
 
 
 def memory_of(name: str, tensor: torch.Tensor) -> tuple[int, int, int]:
-    """Its address, its offset in its storage, and that storage's size."""
+    """A tensor's address, its offset in its storage, and that storage's size."""
     try:
         return tensor.data_ptr(), int(tensor.storage_offset()), tensor.untyped_storage().nbytes()
     except RuntimeError:
@@ -140,7 +140,7 @@ def memory_of(name: str, tensor: torch.Tensor) -> tuple[int, int, int]:
 
 
 def require_shape(view: View, *shapes: Shape) -> Shape:
-    """Return the first of `shapes` that it has."""
+    """Return the first of `shapes` that the view has, or raise."""
     for shape in shapes:
         if len(shape) == len(view.shape) and all(
             isinstance(wanted, str) or wanted == size for wanted, size in zip(shape, view.shape, strict=True)
@@ -150,7 +150,7 @@ def require_shape(view: View, *shapes: Shape) -> Shape:
 
 
 def require_floats(*views: View | None) -> torch.dtype:
-    """Those that are given must all have one floating-point dtype."""
+    """Return the one floating-point dtype of the views that are not None, or raise."""
     first, *others = filter(None, views)
     if not first.dtype.is_floating_point:
         raise TypeError(f"{first.name} must have a floating-point dtype, got {first.dtype}")
@@ -165,5 +165,5 @@ def show(shape: Shape) -> str:
 
 
 def _no_memory(name: str, tensor: torch.Tensor) -> TypeError:
-    """Fake tensors, wrapper subclasses and tensors whose storage was freed have a shape but no memory."""
+    """The error for a tensor with a shape but no memory: a fake one, a wrapper, or one whose storage was freed."""
     return TypeError(f"{name} must have memory of its own, got a {type(tensor).__name__} with none")

@@ -37,8 +37,8 @@ def _empty(device: str, *shape: int) -> Tensor:
 
 def _turn(x: Tensor, cos_sin: Tensor, *, adjacent: bool) -> Tensor:
     a, b = (x[..., ::2], x[..., 1::2]) if adjacent else x.chunk(2, dim=-1)
-    turned = torch.complex(a.double(), b.double()) * torch.complex(*cos_sin.double().chunk(2, dim=-1))[:, None]
-    return torch.view_as_real(turned).flatten(-2) if adjacent else torch.cat([turned.real, turned.imag], dim=-1)
+    rotated = torch.complex(a.double(), b.double()) * torch.complex(*cos_sin.double().chunk(2, dim=-1))[:, None]
+    return torch.view_as_real(rotated).flatten(-2) if adjacent else torch.cat([rotated.real, rotated.imag], dim=-1)
 
 
 def _turn_tail(x: Tensor, cos_sin: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ def decode(quantizer: Quantizer, codes: Tensor, stored: Tensor | None, scale: Te
 
 
 def divide(values: Tensor, scale: Tensor) -> Tensor:
-    """By a caller's scale, or by a multiple of one."""
+    """`values / scale` for a caller's scale, where a scale of 0 counts as `LEAST_SCALE`."""
     return values / torch.where(scale == 0, LEAST_SCALE, scale)
 
 

@@ -12,7 +12,7 @@ def to_fp8(values: Tensor, dtype: torch.dtype = torch.float8_e4m3fn) -> Tensor:
 
 
 def to_e2m1(values: Tensor) -> Tensor:
-    """Two codes a byte, with the even channel's in the low nibble."""
+    """FP4 codes, two a byte, with the even channel's in the low nibble."""
     magnitude = values.abs().nan_to_num(nan=torch.inf)
     # The steps are 1/2 up to 2, then 1 up to 4, then 2. Each rule gives the least code within its own range.
     steps = torch.minimum((2 * magnitude).round(), magnitude.round() + 2).minimum((magnitude / 2).round() + 4)
@@ -28,7 +28,7 @@ def from_e2m1(pairs: Tensor) -> Tensor:
 
 
 def next_power_of_two(values: Tensor) -> Tensor:
-    """The least that is not below each value, which must be positive and normal, or infinite."""
+    """Each value rounded up to a power of two. It must be positive and normal, or infinite."""
     mantissa = (1 << FP32_MANTISSA_BITS) - 1
     return ((values.view(torch.int32) + mantissa) & ~mantissa).view(torch.float32)
 

@@ -202,7 +202,7 @@ class NVFP4(Format):
 
 
 def checked_format(quantize: object, name: str, width: int) -> Format | None:
-    """An op's `quantize` option, for rows of which `name` is the width."""
+    """Check an op's `quantize` option against the width of a row. `name` is the option that gives that width."""
     if quantize is not None:
         require_format(quantize)._for_width(name, width)
     return quantize  # type: ignore[return-value]
@@ -215,7 +215,7 @@ def require_format(quantize: object) -> Format:
 
 
 def format_to_tuple(quantize: Format | None) -> tuple[Any, ...]:
-    """As five plain values, which torch.compile can guard on and write into a graph."""
+    """A format as five plain values, which torch.compile can guard on and write into a graph."""
     return (None,) * 5 if quantize is None else tuple(require_format(quantize)._quantizer())[:5]
 
 

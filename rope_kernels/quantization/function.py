@@ -35,7 +35,7 @@ def new_outputs(
     out: Tensor | None,
     scales_out: Tensor | None,
 ) -> Outputs:
-    """Those that the caller did not give, for a result of `shape` that is quantized as `rows`."""
+    """The codes and scales for a result of `shape`, quantized as `rows`. Those not given are allocated."""
     quantizer = require_format(quantize)._quantizer()
     if out is None:
         out = torch.empty(layouts.codes_shape(quantizer, shape), dtype=layouts.codes_dtype(quantizer), device=x.device)

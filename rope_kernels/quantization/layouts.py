@@ -23,7 +23,7 @@ def scales_dtype(quantizer: Quantizer) -> torch.dtype:
 
 
 def are_bytes(scales: object) -> bool:
-    """Of a call's tensor or its view, before any check."""
+    """Whether `scales` is a uint8 tensor or view. It may be anything, since it is not checked yet."""
     return getattr(scales, "dtype", None) == torch.uint8
 
 
@@ -40,7 +40,7 @@ def scales_shape(quantizer: Quantizer, values: Sequence[Index]) -> tuple[Index, 
 
 
 def new_scales(quantizer: Quantizer, values: Sequence[int], device: Any, *, zeroed: bool) -> Tensor | None:
-    """With the strides that DeepGEMM wants: a column starts on 16 bytes."""
+    """Allocate the scales of values of that shape. A column starts on 16 bytes, as DeepGEMM wants."""
     if not quantizer.has_scales:
         return None
     shape, dtype = scales_shape(quantizer, values), scales_dtype(quantizer)

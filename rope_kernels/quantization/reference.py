@@ -9,7 +9,7 @@ from rope_kernels.spec import Quantizer
 def quantize_into(
     quantizer: Quantizer, y: Tensor, out: Tensor, scales_out: Tensor | None, scale: Tensor | None, *, padding: bool
 ) -> None:
-    """`padding` says whether the rows of tiled scales past those of `y` are zeroed."""
+    """Write the codes and scales of `y`. With `padding`, zero the rows of tiled scales past those of `y`."""
     quantizer = layouts.for_scales(quantizer, scales_out)
     codes, stored = arithmetic.encode(quantizer, y, scale)
     out.copy_(codes.view(out.shape))

@@ -55,7 +55,7 @@ class ExpertScale(TensorSpec):
 
 
 def codes_spec(rows: TensorSpec, spec: Spec, quantizer: Quantizer, width: int) -> TensorSpec:
-    """`rows` of codes as an output, where `width` values run without a gap."""
+    """The spec of an output of codes shaped as `rows`, in which `width` values are contiguous."""
     access = spec.code_access(quantizer)
     vector = gcd(quantizer.code_bytes(width), access)
     return rows.output(vector=vector, narrowing=spec.access // access, option="quantize")
@@ -64,7 +64,7 @@ def codes_spec(rows: TensorSpec, spec: Spec, quantizer: Quantizer, width: int) -
 def scale_specs(
     quantizer: Quantizer | None, width: int, *, masked: bool = False, kept: bool = True
 ) -> dict[str, TensorSpec]:
-    """`scales_out` and `scale`. `kept` is false in a round trip, whose scales are not stored."""
+    """The specs of `scales_out` and `scale`. `kept` is false in a round trip, which stores no scales."""
     if quantizer is None:
         return dict.fromkeys(("scales_out", "scale"), Scale().only_if(False, "quantize is None"))
     grid = (ExpertGroupScales if masked else GroupScales)(layouts.scales_dtype(quantizer), quantizer, width)
@@ -79,7 +79,7 @@ def scale_specs(
 
 
 def require_scales(quantizer: Quantizer, view: View, values: Sequence[Index]) -> None:
-    """A wrong layout is the caller's error and no reason to fall back, since the GEMM would misread it too."""
+    """Check the shape and layout of scales. A wrong one is no reason to fall back: the GEMM would misread it."""
     require_shape(view, layouts.scales_shape(quantizer, values))
     if not all(view.shape):
         return
@@ -104,14 +104,14 @@ def require_scale_shape(name: str, shape: Sequence[Index], experts: Sequence[Ind
 
 
 def require_codes(quantizer: Quantizer | None, out: View, values: Sequence[Index]) -> None:
-    """That `out` can take a result of that shape: its codes, or with no quantizer the result itself."""
+    """Check that `out` fits a result of that shape: its codes, or with no quantizer the result itself."""
     if quantizer:
         require_dtype("out", out, layouts.codes_dtype(quantizer))
     require_shape(out, layouts.codes_shape(quantizer, values) if quantizer else values)
 
 
 def require_quantized(quantizer: Quantizer | None, views: Any, values: Sequence[Index], *, kept: bool = True) -> None:
-    """All that a function checks of `scales_out` and `scale`, for values of that shape."""
+    """Check a one-call function's `scales_out` and `scale`, for values of that shape."""
     quantizer = quantizer and layouts.for_scales(quantizer, views.scales_out)
     for name, declared in scale_specs(quantizer, 0, kept=kept).items():
         view = getattr(views, name)

@@ -67,7 +67,7 @@ def graph_value(tensor: Any) -> Any:
 
 
 def tracked_base(tensor: Tensor) -> Any:
-    """What it is a view of, as far as torch records that and the elements are the same."""
+    """The tensor that this is a view of, if torch records that and the dtype is the same. Else itself."""
     whole = view_base(tensor)
     if whole is None or whole.dtype != tensor.dtype:
         return tensor

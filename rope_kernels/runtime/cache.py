@@ -76,7 +76,10 @@ def _refuse(folder: Path, reason: str) -> None:
 
 
 def _read(path: Path) -> Code | None:
-    """An entry is a checksum of its name and the rest, the PTX, a zero byte, and the machine code."""
+    """An entry's code, or None if it is missing, damaged or not private.
+
+    An entry is a checksum of its name and the rest, then the PTX, a zero byte and the machine code.
+    """
     with suppress(OSError), path.open("rb") as file:
         # The file itself is checked, since the folder may have been swapped since it was.
         if _is_private(os.fstat(file.fileno())):

@@ -66,7 +66,7 @@ class Architecture(NamedTuple):
 
     @property
     def has_fp4(self) -> bool:
-        """The conversions are among the features that only the targets with a suffix have."""
+        """Whether it has the FP4 conversions, which only the targets with a suffix do."""
         return self.number >= 100 and self.name[-1] in "af"
 
 

@@ -17,7 +17,7 @@ _definitions: "WeakValueDictionary[str, Any]" = WeakValueDictionary()
 
 
 def describe(value: object) -> str:
-    """For plain values, tuples, mappings, dtypes, dataclasses and ops, nested in any way. Others cannot be restored."""
+    """JSON for plain values, tuples, mappings, dtypes, dataclasses and ops. Other values cannot be restored."""
     return json.dumps(value, default=_encoded, separators=(",", ":"))
 
 
@@ -27,7 +27,7 @@ def restore(description: str) -> Any:
 
 
 def name_of(definition: Any) -> str:
-    """What `resolve` takes for a class or a function.
+    """The import path of a class or a function, for `resolve`.
 
     One that no import reaches, or that has replaced another as in a notebook, gets a name for this process alone.
     """

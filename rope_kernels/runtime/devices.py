@@ -54,13 +54,13 @@ def architecture(device: torch.device) -> Architecture:
     if torch.version.hip:
         raise DeviceError("the kernels need an NVIDIA GPU, got a ROCm build of torch: prepare with backend='torch'")
     major, minor = torch.cuda.get_device_capability(device)
-    with declining(device):
+    with as_device_error(device):
         return Architecture.named(f"sm_{major}{minor}{'a' if major >= 9 else ''}")
 
 
 @contextmanager
-def declining(device: torch.device) -> Iterator[None]:
-    """Blame the device for an architecture that cannot be compiled for."""
+def as_device_error(device: torch.device) -> Iterator[None]:
+    """Raise an `ArchitectureError` of the block as a `DeviceError`, on which callers may fall back."""
     try:
         yield
     except ArchitectureError as error:

@@ -43,7 +43,7 @@ class Binding(NamedTuple):
 
 
 class Function:
-    """What lies behind a one-call function.
+    """The checks, plans and ops behind one public one-call function.
 
     Args:
         bind: Takes the tensors' views as attributes, and then the options. It raises every error of the caller's that
@@ -58,7 +58,7 @@ class Function:
         self.name = f"{bind.__module__}:{bind.__qualname__}"
 
     def call(self, tensors: dict[str, Any], options: tuple[Any, ...], in_graph: bool = False) -> None:
-        """Run it, or under torch.compile trace it."""
+        """Run the call, or record it if it is being traced."""
         key = plans = None
         # The cheaper test comes first. Under the other tracers no plan takes their tensors.
         if not is_dynamo_compiling():
@@ -106,7 +106,7 @@ class Function:
 def function(
     first: str, outputs: Mapping[str, Sequence[str]], optional: Sequence[str] = ()
 ) -> Callable[[Bind], Function]:
-    """Makes a `Function` of a `bind` at the top level of a module."""
+    """A decorator that makes a `Function` of a `bind`, which must be at the top level of its module."""
     return lambda bind: Function(bind, first, outputs, optional)
 
 
@@ -123,7 +123,7 @@ _warned: set[str] = set()
 
 
 def _launch(binding: Binding, views: Mapping[str, View], device: torch.device) -> Launch | None:
-    """With the op that has the widest accesses that these tensors allow."""
+    """The launch by the op with the widest accesses that these tensors allow, or None with no tokens."""
     if device.type not in KERNEL_DEVICES:
         raise DeviceError(f"the kernels need a CUDA device, got {device}")
     for name, value in binding.options.items():
@@ -145,7 +145,7 @@ def _launch(binding: Binding, views: Mapping[str, View], device: torch.device) -
 
 
 def _reference_op(binding: Binding) -> Forward:
-    """The torch backend follows its tensors' dtypes, so the op's own need only be ones that it admits."""
+    """An op for the torch backend. That follows its tensors' dtypes, so FP32 stands for the op's own."""
     options: dict[str, Any] = {
         name: torch.float32 if type(value) is torch.dtype else value for name, value in binding.options.items()
     }

@@ -17,7 +17,7 @@ HEADER_BYTES, MAX_PARAMETER_BYTES = struct.calcsize(LAUNCH_HEADER), 4096
 
 
 def block_shape(threads: int) -> bytes:
-    """The rest of the grid, the block, and no shared memory."""
+    """The launch config's bytes for the grid's y and z, the block, and no dynamic shared memory."""
     return struct.pack("6I", 1, 1, threads, 1, 1, 0)
 
 
@@ -28,7 +28,7 @@ def attributes(pdl: bool, cluster: int, parameter_bytes: int) -> bytes:
 
 @functools.cache
 def _attribute_list(pdl: bool, cluster: int) -> ctypes.Array[ctypes.Array[c_int]]:
-    """Kept for good, since launches point to it."""
+    """The launch attributes. They are never freed, since launches point to them."""
     wanted = [(PROGRAMMATIC_STREAM_SERIALIZATION, 0, 1)] * pdl + [(CLUSTER_DIMENSION, 0, cluster, 1, 1)] * (cluster > 1)
     attribute = c_int * 18
     return (attribute * len(wanted))(*(attribute(*words) for words in wanted))

@@ -168,7 +168,7 @@ class Forward(ABC):
         return {**self._options(), "dtype": self._dtype, "alignment": self._alignment, "pdl": self._pdl}
 
     def _options(self) -> dict[str, Any]:
-        """The constructor's signature lists them. The op keeps each as `_name`, unless it is a derived one."""
+        """The values of the constructor's options. The op keeps each as `_name`, unless it is a derived one."""
         names, derived = _option_defaults(type(self)), self._derived_options()
         return {name: derived[name] if name in derived else getattr(self, f"_{name}") for name in names}
 
@@ -177,11 +177,11 @@ class Forward(ABC):
         return {}
 
     def _modes(self) -> Sequence[Any]:
-        """The kinds of call that get a spec of their own."""
+        """The kinds of call that each need a kernel of their own, such as in place and not."""
         return (False,)
 
     def _mode(self, given: Mapping[str, View]) -> Any:
-        """Which of them a call is, if there are several. Its tensors have not been checked yet."""
+        """A call's mode, if there are several. Its tensors have not been checked yet."""
         raise NotImplementedError
 
     def _build_table(self, device: torch.device) -> torch.Tensor | None:
@@ -196,7 +196,7 @@ class Forward(ABC):
 
     @property
     def _declaration(self) -> Declaration:
-        """For what all modes share: the tensors' names and roles, and which are outputs."""
+        """Any one mode's declaration, for what all share: the tensors' names and roles, and which are outputs."""
         return next(iter(self._declarations.values()))
 
     def _check(self, views: Mapping[str, View], device: torch.device) -> tuple[Any, CheckedCall]:
@@ -287,14 +287,17 @@ class Forward(ABC):
 
 @cache
 def _option_defaults(kind: type) -> dict[str, Any]:
-    """Those of the class that declares the tensors, since a user's subclass may have a constructor of its own."""
+    """An op's options and their defaults, from the class that declares its tensors.
+
+    A user's subclass may have a constructor of its own.
+    """
     declaring: Any = next(each for each in kind.__mro__ if "_tensors" in vars(each))
     parameters = inspect.signature(declaring).parameters.values()
     return {each.name: each.default for each in parameters if each.kind is not each.VAR_KEYWORD}
 
 
 def _traced(kind: str, backend: Backend, options: str) -> Callable[[dict[str, Any]], None]:
-    """What a compiled graph calls. It keeps its op for good, since a CUDA graph may hold that op's table."""
+    """The function that a compiled graph calls. It never frees its op, whose table a CUDA graph may hold."""
     ops: dict[torch.device, Forward] = {}
 
     def run(tensors: dict[str, Any]) -> None:
@@ -309,7 +312,7 @@ def _traced(kind: str, backend: Backend, options: str) -> Callable[[dict[str, An
 
 
 def _prepare_outside_pools(op: Forward, device: torch.device, backend: Backend) -> Forward:
-    """On another thread: while a CUDA graph warms up, this thread allocates from a pool that the graph will reuse."""
+    """Prepare on another thread. While a CUDA graph warms up, this one allocates from that graph's pool."""
     if devices.is_capturing(device):  # only this thread can tell, and refuse to build a table
         return op.prepare(device, backend=backend)
     with ThreadPoolExecutor(1) as thread:

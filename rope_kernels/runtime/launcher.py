@@ -69,7 +69,7 @@ class Launcher:
 
 
 def _load(variant: Variant, device: torch.device) -> object:
-    with devices.declining(device):
+    with devices.as_device_error(device):
         artifact = compiler.artifact(variant)
     (name,) = re.findall(r"\.entry (\w+)", artifact.ptx)
     return driver.load(artifact.cubin, name, device.index)

@@ -28,7 +28,7 @@ MAX_PLANS = 16
 
 
 class Launch(NamedTuple):
-    """What the checks decided."""
+    """A checked call: what launches it, its tokens, its kernel arguments and the tensors that it writes."""
 
     run: Callable[[Stream, int, tuple[int, ...]], None]
     tokens: Index
@@ -72,7 +72,7 @@ class Plans:
 
 
 class _Reader:
-    """Reads a call's tensors into views of symbols, and writes down how."""
+    """Makes symbolic views of a call's tensors, and records the lines with which a plan reads the same values."""
 
     def __init__(self, earlier: Layouts) -> None:
         self.layouts: Layouts = {}
@@ -122,7 +122,7 @@ class _Reader:
         return plan
 
     def _guard(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        """One native call compares the types, dtypes, devices, flags, and the sizes and strides that are constant."""
+        """Record one native check of the types, dtypes and devices, and of the sizes and strides that are constant."""
         sizes: list[Any] = []
         strides: list[Any] = []
         for name, tensor in tensors.items():

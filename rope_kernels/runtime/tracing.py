@@ -31,7 +31,7 @@ _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
 
 
 def target(factory: Callable[..., Callable[[dict[str, Any]], None]], *arguments: object) -> str:
-    """Names a function of tensors by name. In whichever process runs the graph, `factory(*arguments)` makes it."""
+    """The text by which a graph names what it calls: `factory(*arguments)`, a function of a dict of tensors."""
     return describe((name_of(factory), arguments, REVISION))
 
 
@@ -46,7 +46,7 @@ def is_traced() -> bool:
 
 
 def specialized(options: Sequence[Any]) -> list[Any]:
-    """Options choose a kernel, so one that torch.compile has made dynamic becomes a constant again."""
+    """The options as constants. They choose a kernel, so torch.compile must not make them dynamic."""
     from torch.fx.experimental.symbolic_shapes import guard_scalar
 
     numbers = (int, float, torch.SymInt, torch.SymFloat)
@@ -66,18 +66,18 @@ def emit(called: str, tensors: Mapping[str, Any], outputs: Collection[str]) -> N
 
 
 def define_op(schema: str, run: Callable[..., Any], allocate: Callable[..., Any]) -> None:
-    """A `torch.ops.rope_kernels` op that writes no argument. `allocate` makes the outputs that `run` returns."""
+    """Define a `torch.ops.rope_kernels` op that writes no argument. `allocate` makes its fake outputs."""
     name, bracket, rest = schema.partition("(")
     torch.library.custom_op(f"{NAMESPACE}::{name}", run, mutates_args=(), schema=bracket + rest).register_fake(allocate)
 
 
 def define_writer(schema: str, trace: Callable[..., None]) -> None:
-    """One that writes its arguments, which `trace` must do by `emit`."""
+    """Define an op that writes its arguments. `trace` must do that through `emit`."""
     define_composite(schema, torch.no_grad()(trace))
 
 
 def define_composite(schema: str, trace: Callable[..., Any]) -> None:
-    """One that a graph replaces by what it calls."""
+    """Define an op that a graph replaces by the ops that it calls."""
     _library.impl(_library.define(schema, tags=_TAGS), trace, "CompositeImplicitAutograd")
 
 
@@ -113,7 +113,7 @@ def _emit_write(originals: list[Tensor], views: BufferViews, names: str, called:
 def _write(
     originals: list[Tensor], others: list[Tensor], places: list[int], names: str, called: str, *written: Tensor | None
 ) -> None:
-    """`written` are the `originals`, or the compiler's copies of those whose old values the graph still needs."""
+    """Run the `write` op. `written` are the `originals`, or copies of those whose old values the graph needs."""
     buffers = [buffer for buffer in written if buffer is not None]
     for buffer, original in zip(buffers, originals, strict=False):
         # Inductor makes such a copy from the wrong place if the original does not start its storage.
@@ -127,7 +127,7 @@ def _write(
 
 
 def _write_nothing(*_: object) -> None:
-    """It runs on fake tensors before Inductor lowers any graph that holds a `write`, however that graph was made."""
+    """The fake `write`. It runs before Inductor lowers any graph that holds the op, so it sets Inductor up."""
     from rope_kernels.runtime.inductor import register_writer
 
     register_writer(getattr(torch.ops, NAMESPACE).write.default)

@@ -21,7 +21,7 @@ _checksums = WeakTensorKeyDictionary()
 def cos_sin_table(
     frequencies: Frequencies, rotary_dim: int, max_positions: int, dtype: torch.dtype, device: torch.device
 ) -> torch.Tensor:
-    """[max_positions, rotary_dim], cosines then sines. It lives as long as someone holds it."""
+    """The shared table, `[max_positions, rotary_dim]`: cosines, then sines. It is freed with its last holder."""
     key = (frequencies, rotary_dim, max_positions, dtype, device)
     with _lock:
         table = _tables.get(key)
@@ -50,7 +50,7 @@ def _is_whole(table: torch.Tensor, shape: tuple[int, int], dtype: torch.dtype, d
 
 
 def _checksum(table: torch.Tensor) -> int:
-    """Of the bits. It wraps round, since a wider sum would copy the table."""
+    """The sum of a table's bits. It wraps round, since a wider sum would copy the table."""
     return int(table.view(torch.int32).sum(dtype=torch.int32)) % 2**32
 
 
@@ -68,7 +68,7 @@ def _allocate(rows: int, columns: int, dtype: torch.dtype, device: torch.device)
 
 
 def _fill(table: torch.Tensor, frequencies: Frequencies) -> int:
-    """Returns its checksum. It is computed on the CPU, for the same bits everywhere, and in steps, to bound memory."""
+    """Fill the table and return its checksum. The CPU computes it, for the same bits everywhere, a part at a time."""
     rows, rotary_dim = table.shape
     per_pair, amplitude = pair_frequencies(frequencies, rotary_dim, rows), table_amplitude(frequencies)
     step, checksum = max(1, ANGLES_PER_STEP // len(per_pair)), 0

@@ -1,4 +1,4 @@
-"""How fast each pair of channels turns: a base and an optional scaling."""
+"""How fast each pair of channels rotates: a base and an optional scaling."""
 
 from dataclasses import dataclass
 
@@ -23,7 +23,7 @@ __all__ = [
 
 @dataclass(frozen=True)
 class Frequencies:
-    """The angle that each pair of channels turns by, per position.
+    """The angle that each pair of channels rotates by, per position.
 
     Pair `i` has the frequency `1 / theta ** (2 * i / rotary_dim)`, which `scaling` may then change. Instances are
     immutable and hashable, and compare by value.

@@ -306,12 +306,12 @@ class LongRoPE(Scaling):
 
 @dataclass(frozen=True, kw_only=True)
 class Proportional(Scaling):
-    """Gemma-4's partial rotation: the fastest pairs turn and the others have frequency 0.
+    """Gemma-4's partial rotation: the fastest pairs rotate and the others have frequency 0.
 
     The exponent and the pairing still span the whole head, so leave the op's `rotary_dim` at `head_dim`.
 
     Args:
-        fraction: The share of the pairs that turn, above 0 and at most 1. `partial_rotary_factor` in a config.
+        fraction: The share of the pairs that rotate, above 0 and at most 1. `partial_rotary_factor` in a config.
         factor: What their frequencies are divided by.
 
     Raises:

@@ -28,7 +28,7 @@ def count_heads(x: Tensor | None, head_dim: int) -> int:
 
 
 def mrope_options(layer: Any) -> dict[str, Any]:
-    """Both engines give an MRoPE layer's attributes these names."""
+    """Our options for an MRoPE layer, whose attributes have the same names in both engines."""
     if not getattr(layer, "mrope_section", None):
         return {}
     return {"mrope_section": tuple(layer.mrope_section), "mrope_interleaved": bool(layer.mrope_interleaved)}
@@ -72,7 +72,7 @@ def activate_quantized(
     counts: Tensor | None = None,
     **options: Any,
 ) -> None:
-    """For a gated activation, to FP8."""
+    """Run a gated activation that quantizes to FP8."""
     if out.dtype is not torch.float8_e4m3fn:
         raise Unsupported(f"no format has codes of {out.dtype}")
     geometry = {"width": x.shape[-1] // 2, "quantize": quantize, "masked": counts is not None}

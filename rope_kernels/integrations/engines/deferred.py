@@ -48,7 +48,7 @@ class Deferred:
         return len(self._sizes)
 
     def view(self, *sizes: Any) -> "Deferred":
-        """A new shape keeps the order of the elements, so only the model's code reads it."""
+        """The same value in a new shape. Only the model's code reads that, since the elements keep their order."""
         if self.heads_first or isinstance(sizes[0], torch.dtype):
             raise TypeError("the value is reordered or reinterpreted")
         return self._copy(sizes[0] if isinstance(sizes[0], (tuple, list)) else sizes)
@@ -91,7 +91,7 @@ class Deferred:
         return self._cut(columns.start or 0, self._sizes[-1] if columns.stop is None else columns.stop, -1)
 
     def taken_from(self, product: Tensor) -> "Deferred":
-        """The same value, now that its GEMM has run."""
+        """The same value, as columns of its GEMM's result."""
         assert self.columns is not None
         result = self._copy(self._sizes)
         result.source, result.columns = product[..., self.columns[0] : self.columns[1]], None

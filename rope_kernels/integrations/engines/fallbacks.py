@@ -11,7 +11,7 @@ from rope_kernels.integrations.engines import settings
 
 
 class Unsupported(Exception):
-    """A form that the plugin leaves to the engine on purpose, in strict mode too. The message says why."""
+    """A case that the plugin leaves to the engine on purpose, in strict mode too. The message says why."""
 
 
 class PluginError(RuntimeError):
@@ -52,7 +52,7 @@ def fall_back(hook: str, refusal: Exception) -> None:
 
 @contextmanager
 def checking() -> Iterator[None]:
-    """For the checks at start-up. A refusal is raised, so that the layer is not fused, and no call counts."""
+    """The context of the checks at start-up. In it a refusal is raised, and no call is counted."""
     global _is_checking
     counters, _is_checking = [(counter, counter.copy()) for counter in (served, passed_on)], True
     try:

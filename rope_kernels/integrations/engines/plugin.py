@@ -20,14 +20,14 @@ FUSION = "rope_kernels_fusion"
 
 
 class Fuser(NamedTuple):
-    """`fuse` returns the fusion of a module that `matches`, or raises and changes nothing."""
+    """A kind of fusion. For a module that `matches`, `fuse` returns its fusion, or raises and changes nothing."""
 
     matches: Callable[[nn.Module], bool]
     fuse: Callable[[Any], Any]
 
 
 class Plugin:
-    """`package` has the module `startup`, and one for each of `parts`. Each has a `HOOKS`."""
+    """One engine's plugin. `package` has a module `startup` and one for each of `parts`, each with a `HOOKS`."""
 
     def __init__(self, package: str, parts: Sequence[str], releases: Releases, wrap: Wrap) -> None:
         self.installed: list[str] = []
@@ -141,6 +141,6 @@ class Plugin:
 
 
 def reason(error: Exception) -> str:
-    """An error that we did not raise on purpose keeps its type, so that it does not pass for a refusal."""
+    """An error as text for the report. One that we did not raise on purpose keeps its type's name."""
     is_ours = isinstance(error, (EngineChanged, *fallbacks.REFUSALS))
     return str(error) if is_ours else f"{type(error).__name__}: {error}"

@@ -22,7 +22,7 @@ ENCODER_NAMES = "vision|visual|audio|tower|projector"
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, max_tokens: int) -> Tensor:
-    """`x` is `[tokens, in_features]`."""
+    """A linear layer's product for `x` of `[tokens, in_features]`."""
     if x.shape[0] > max_tokens:
         passed_on["linear"] += 1
         return functional.linear(x, weight, bias)

@@ -12,7 +12,7 @@ NORM_NAMES = (("q_norm", "k_norm"), ("q_layernorm", "k_layernorm"), ("query_laye
 
 
 class PrologueOps:
-    """Each is prepared at its first use. After that a look-up is cheap, as eager steps are bound by the host.
+    """One attention layer's ops. Each is prepared at its first use, and cheap to look up after that.
 
     Args:
         like: Has the dtype and the device of Q.

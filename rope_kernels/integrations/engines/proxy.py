@@ -76,7 +76,7 @@ class FusedLayer:
             namespace["forward"] = new
 
     def run(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """`layer` is the layer itself, or the proxy of a variant."""
+        """Call the engine's `forward` with `layer` as `self`: the layer itself, or a variant's proxy."""
         return self.current_function()(layer, *args, **kwargs)
 
     def current_function(self) -> Callable[..., Any]:

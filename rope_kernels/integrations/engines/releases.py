@@ -68,7 +68,7 @@ def syntax_tree(code: Any) -> ast.Module:
 
 
 def fingerprint(tree: ast.AST) -> str:
-    """The same for any comments, annotations, line breaks and version of Python."""
+    """A hash of the code that ignores comments, annotations, line breaks and the version of Python."""
     return hashlib.sha256(repr(_structure(tree)).encode()).hexdigest()[:8]
 
 

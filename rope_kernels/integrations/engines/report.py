@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Calls(NamedTuple):
-    """Calls from Python. A CUDA graph counts once, as it is captured."""
+    """A hook's count of calls from Python. A CUDA graph counts once, as it is captured."""
 
     served: int
     passed_on: int
@@ -14,7 +14,7 @@ class Calls(NamedTuple):
 
 @dataclass(frozen=True)
 class Report:
-    """Printed, it has a line for each kind of module and for each hook.
+    """What a plugin has fused, left and served. Printed, it has a line for each kind of module and each hook.
 
     Attributes:
         fused: What runs there now, by module name.

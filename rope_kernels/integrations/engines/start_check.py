@@ -16,13 +16,13 @@ def noise(*shape: int, like: Tensor) -> Tensor:
 
 
 def positions(tokens: int, rows: int, axes: int, device: torch.device) -> Tensor:
-    """Spread over a table of that many rows, and different on each axis."""
+    """Test positions, spread over a table of that many rows and different on each axis."""
     spread = torch.randint(rows, (axes, tokens), generator=torch.Generator().manual_seed(0), device="cpu")
     return spread.squeeze(0).to(device)
 
 
 def require_same(name: str, ours: Tensor, theirs: Tensor) -> None:
-    """Within the few roundings that the engine makes and we do not. In FP8 those can move a code by a step."""
+    """Raise unless the results agree within the engine's extra roundings, which can move an FP8 code a step."""
     if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
         raise EngineChanged(f"our {name} is {ours.dtype} {list(ours.shape)}, not {theirs.dtype} {list(theirs.shape)}")
     kind, wanted = torch.finfo(theirs.dtype), theirs.float().cpu().double()

@@ -19,7 +19,7 @@ GPU_BOUND_PRODUCTS = 5 * 10**10
 
 
 def token_limit(weight: Tensor, epilogue: Epilogue) -> int:
-    """Up to which a projection beats cuBLAS on this weight's GPU, or why none should run."""
+    """The most tokens at which a projection beats cuBLAS on this weight's GPU. Raises if none should run."""
     gpu = torch.cuda.get_device_name(weight.device) if weight.is_cuda else weight.device.type
     if gpu not in (H100, H200):
         if "projections" in settings.names_in(settings.ENABLE):
@@ -32,13 +32,13 @@ def token_limit(weight: Tensor, epilogue: Epilogue) -> int:
 
 
 def timed_limit(gpu: str, rows: int, columns: int, epilogue: Epilogue) -> int:
-    """A fit to `benchmark.shapes`, in the steps at which the kernel's tiling changes."""
+    """The token limit for a shape: a fit to `benchmark.shapes`, at the counts where the tiling changes."""
     limit = {"plain": _plain_limit, "gate": _gate_limit, "prologue": _prologue_limit}[epilogue](rows, columns)
     return min(limit, _h200_limit(rows, columns, epilogue)) if gpu == H200 else limit
 
 
 def gpu_bound_tokens(qkv_weights: int) -> int:
-    """From which an attention layer outside a CUDA graph gains by its fused launch, though that costs host time."""
+    """The fewest tokens at which an eager attention layer gains by its fused launch, despite the host time."""
     return GPU_BOUND_PRODUCTS // qkv_weights
 
 
@@ -62,7 +62,7 @@ def _prologue_limit(rows: int, columns: int) -> int:
 
 
 def _h200_limit(rows: int, columns: int, epilogue: Epilogue) -> int:
-    """Its memory is faster and its SMs are not, so each kind of shape stops gaining sooner."""
+    """The token limit on an H200. Its memory is faster and its SMs are not, so shapes stop gaining sooner."""
     if epilogue == "prologue":
         return 16 if columns <= 4096 or rows > 4096 else 8
     outputs = rows // 2 if epilogue == "gate" else rows

@@ -95,7 +95,7 @@ def _check_layer(device: torch.device, layer: Any) -> None:
 
 
 def _find_norms(layer: Any) -> dict[str, Any]:
-    """Q's and K's by name, or none."""
+    """The norms of Q and K by name, or none."""
     for names in NORM_NAMES:
         q_norm, k_norm = norms = [getattr(layer, name, None) for name in names]
         if q_norm is None and k_norm is None:
@@ -109,7 +109,7 @@ def _find_norms(layer: Any) -> dict[str, Any]:
 
 
 def _is_plain(norm: Any, head_dim: int) -> bool:
-    """On-policy training pins the roundings of a norm, to match its trainer's."""
+    """Whether a norm may be replaced. On-policy training pins its roundings, to match the trainer's."""
     return (
         inherits(norm, RMSNorm, "forward", "forward_cuda")
         and _launches_a_kernel(norm)
@@ -131,7 +131,7 @@ def _ops(like: Tensor, attn: Any, rope: Any, norms: dict[str, Any]) -> PrologueO
 
 
 def _variant(layer: Any, stand_ins: dict[str, Any], description: str) -> Variant:
-    """The methods that `forward` calls get the proxy too."""
+    """The variant that defers these steps. The methods that `forward` calls get the proxy too."""
     stand_ins = dict(stand_ins)
     variant, kind = Variant(layer, stand_ins, description), type(layer)
     for name in (name for name in dir(kind) if name.startswith(FORWARD_METHODS)):

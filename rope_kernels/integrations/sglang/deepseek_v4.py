@@ -58,7 +58,7 @@ _rows = Swap(fused_store_cache, when=get_is_capture_mode)
 
 
 def _store(theirs: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The same function writes the indexer's cache, which stays."""
+    """Write the KV cache. SGLang writes the indexer's cache by the same function, and those calls stay its own."""
     return _rows(theirs, *args, **kwargs) if kwargs.get("type") == "flashmla" else theirs(*args, **kwargs)
 
 

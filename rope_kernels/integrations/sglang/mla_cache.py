@@ -1,4 +1,4 @@
-"""The kernels that join Q and write the latent cache, in the `trtllm_mla` and `cutedsl_mla` backends. Nothing turns."""
+"""The kernels that join Q and write the latent cache, in the `trtllm_mla` and `cutedsl_mla` backends. No RoPE."""
 
 from typing import Any
 

@@ -56,7 +56,7 @@ def weight_for_epilogue(device: torch.device, layer: Any) -> Tensor:
 
 
 def can_project(x: Any, max_tokens: int) -> bool:
-    """Under sequence parallelism a layer first gathers its input from all ranks."""
+    """Whether a projection can run a layer. Under sequence parallelism it first gathers its input."""
     return isinstance(x, Tensor) and x.dim() == 2 and 0 < x.shape[0] <= max_tokens and not get_forward().sp_active
 
 

@@ -80,7 +80,7 @@ class Prologue:
     def launch(
         self, q: Deferred, k: Deferred, query: Tensor, key: Tensor, value: Tensor, target: dict[str, Any]
     ) -> None:
-        """In place, as SGLang's own kernels are."""
+        """Run the fused op, in place as SGLang's own kernels are."""
         tensors = _arguments(q, k)
         op = self.ops.fused(tensors["cos_sin"], tensors["q_weight"], bool(target))
         op.execute(query, key, value if target else None, q_out=query, k_out=key, **tensors, **target)
@@ -105,7 +105,7 @@ def _arguments(q: Deferred, k: Deferred) -> dict[str, Any]:
 
 
 def _defer_norm(theirs: Callable[..., Any], q: Any, k: Any, q_norm: Any, k_norm: Any, *args: Any, **kwargs: Any) -> Any:
-    """SGLang's layers hand their norms to this function, and a fused layer has stand-ins for them."""
+    """Our hook on the function to which SGLang's layers hand their norms. A fused layer passes stand-ins."""
     if isinstance(q_norm, LayerProxy):
         return normed(q, q_norm.layer), normed(k, k_norm.layer)
     return theirs(q, k, q_norm, k_norm, *args, **kwargs)

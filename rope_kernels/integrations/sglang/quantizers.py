@@ -29,7 +29,7 @@ def silu_and_mul_quant(
     silu_and_mul_mode: str = "legacy",
     **others: Any,
 ) -> tuple[Tensor, Tensor]:
-    """`expected_m` is only a hint."""
+    """The masked SiLU that quantizes. `expected_m` is only a hint, and is ignored."""
     if outputs or others:
         raise Unsupported(f"we allocate the outputs and take no other options, got {', '.join(others) or 'outputs'}")
     if not column_major_scales or silu_and_mul_mode not in ("legacy", "dense"):
@@ -45,7 +45,7 @@ _fused = Swap(silu_and_mul_quant, when=get_is_capture_mode)
 
 
 def _quantize(theirs: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The same function is SGLang's plain quantizer, which stays."""
+    """Quantize with SiLU. The same function is SGLang's plain quantizer, and those calls stay its own."""
     return _fused(theirs, *args, **kwargs) if kwargs.get("fuse_silu_and_mul") else theirs(*args, **kwargs)
 
 

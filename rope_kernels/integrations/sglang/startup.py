@@ -19,7 +19,7 @@ if not is_cuda():
 
 
 def _fusers(device: torch.device) -> Iterator[Fuser]:
-    """A part that could not be installed may not import either."""
+    """The fusers of the installed parts. Each is imported late, as a part that failed may not import."""
     if "prologue" in plugin.installed:
         from rope_kernels.integrations.sglang import attention
 

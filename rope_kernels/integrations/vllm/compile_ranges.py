@@ -33,7 +33,7 @@ ACTIVATIONS = {
 
 
 def add_pass(config: Any) -> None:
-    """Before the model is built, which copies these options. A pass of the user's stays, and then so do our ops."""
+    """Add our pass, unless the user has one there. Call it before the model is built, which copies the options."""
     if config.mode == CompilationMode.VLLM_COMPILE and config.backend == "inductor":  # nothing else has ranges
         replays_prefills = config.cudagraph_mode.mixed_mode() != CUDAGraphMode.NONE
         replayed = config.max_cudagraph_capture_size if replays_prefills else 0
@@ -45,7 +45,7 @@ def has_pass(config: Any) -> bool:
 
 
 def split_range(config: Any, model: nn.Module) -> None:
-    """Only where the graphs would differ, since each takes time to compile."""
+    """Split vLLM's compile range where our graphs would differ, and only there: each takes time to compile."""
     if not (has_pass(config) and any(hasattr(module, FUSION) for module in model.modules())):
         return
     replayed = max(config.inductor_compile_config[PASS_KEY].replayed, HIGHEST_LIMIT)
@@ -56,7 +56,7 @@ def split_range(config: Any, model: nn.Module) -> None:
 
 
 class ChooseByRange(InductorPass):  # type: ignore[misc]
-    """`replayed` is the most tokens for which a CUDA graph replays any batch."""
+    """Picks our code or vLLM's for a compile range. CUDA graphs replay batches of up to `replayed` tokens."""
 
     def __init__(self, replayed: int) -> None:
         self.replayed = replayed

@@ -20,7 +20,7 @@ def deepseek_v4_kv_rope_insert(
     scale: Tensor | None = None,
     mxfp8: bool = False,
 ) -> None:
-    """The cache's dtype gives its format."""
+    """Rotate the KV row and cache it, in the format that the cache's dtype gives."""
     if cache.dtype is torch.uint8:
         _insert(kv, _packed(page_size, cache, mxfp8), slots, positions, table, cache_format="v4")
     elif cache.dtype is torch.float8_e4m3fn:

@@ -30,7 +30,7 @@ class _Symbol(fx.Proxy):
 
 
 class _Symbols(fx.proxy.GraphAppendingTracer):
-    """A symbol takes any operation, but not a branch on its value, nor an operand that is deferred."""
+    """The tracer of a dry run. It allows any operation, but no branch on a value and no deferred operand."""
 
     def __init__(self, leading_axes: int) -> None:
         super().__init__(fx.Graph())

@@ -18,7 +18,7 @@ ByHostBound = dict[range, list[proxy.FusedLayer]]
 
 
 def spare_the_host(config: Any, model: nn.Module) -> None:
-    """Only with no graphs of either kind, which would keep whatever their first step saw."""
+    """Install the switch, but not under torch.compile or CUDA graphs, which would keep its first state."""
     groups: ByHostBound = defaultdict(list)
     for module in model.modules():
         if isinstance(fusion := vars(module).get(FUSION), proxy.FusedLayer):
@@ -28,7 +28,7 @@ def spare_the_host(config: Any, model: nn.Module) -> None:
 
 
 def _before_step(groups: ByHostBound, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """A layer is right in both states, so a step on another thread may see either."""
+    """Switch the layers for this step. They are right in both states, so another thread may see either."""
     positions = args[1] if len(args) > 1 else kwargs.get("positions")
     tokens = positions.shape[-1] if isinstance(positions, Tensor) and proxy.is_launched_by_the_host(positions) else 0
     for host_bound, fusions in groups.items():

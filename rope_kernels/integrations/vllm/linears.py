@@ -24,7 +24,7 @@ def is_linear(module: Any) -> bool:
 
 
 def input_width(layer: Any) -> int:
-    """Of a layer whose first linear reads its input."""
+    """The width of a layer's input, which its first linear reads."""
     for part in filter(is_linear, layer.children()):
         return int(part.input_size)
     raise Unsupported("it has no linear layer to give the width of its input")

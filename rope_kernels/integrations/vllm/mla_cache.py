@@ -36,7 +36,7 @@ def concat_and_cache_mla_rope_fused(
     cache_dtype: str,
     scale: Tensor,
 ) -> None:
-    """A token with a negative slot turns too, as in the graph before the pass. vLLM's kernel skips it."""
+    """Rotate and cache. A token with a negative slot rotates too, as in the unfused graph but not vLLM's kernel."""
     cache_format, cache_scale = _format(cache_dtype, scale)
     if len(slots) < len(q_pe):
         positions, q_pe, k_pe, kv_c = (x[: len(slots)] for x in (positions, q_pe, k_pe, kv_c))
@@ -57,7 +57,7 @@ def concat_and_cache_mla_rope_fused(
 
 
 def _format(cache_dtype: str, scale: Tensor) -> tuple[CacheFormat, Tensor | None]:
-    """vLLM passes a scale with every cache, and only one format reads it."""
+    """The cache's format and scale. vLLM passes a scale with every cache, and only one format reads it."""
     if cache_dtype not in FORMATS:
         raise Unsupported(f"no cache format is {cache_dtype!r}")
     cache_format = FORMATS[cache_dtype]

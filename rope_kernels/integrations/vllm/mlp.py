@@ -49,7 +49,7 @@ def fuse(config: Any, layer: Any) -> FusedLayer:
 
 
 def _find_activation(layer: nn.Module) -> tuple[str, Any, str]:
-    """Its attribute, the layer that computes it, and our name for it."""
+    """The activation's attribute, the layer that computes it, and our name for it."""
     for name, child in layer.named_children():
         # Around the activation of a transformers model, vLLM has a layer that may add a quantizer.
         activation: Any = child.act if type(child).__name__ == "ActAndMulQuant" else child

@@ -155,7 +155,7 @@ def _arguments(
     positions: Tensor | None,
     table: Tensor | None,
 ) -> dict[str, Any]:
-    """Those of `FusedRoPEForward.execute`, less its inputs."""
+    """The arguments of `FusedRoPEForward.execute`, less its inputs."""
     tensors = {"q_out": q_out, "q_weight": q_weight, "k_weight": k_weight, "positions": positions, "cos_sin": table}
     if q_out.dtype is torch.float8_e4m3fn:
         tensors["q_scale"] = attn._q_scale

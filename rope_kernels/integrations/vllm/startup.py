@@ -28,7 +28,7 @@ _logger = init_logger("vllm.rope_kernels")
 
 
 def _fusers(config: Any, model: Any) -> Iterator[Fuser]:
-    """A part that could not be installed may not import either."""
+    """The fusers of the installed parts. Each is imported late, as a part that failed may not import."""
     if "prologue" in plugin.installed:
         from rope_kernels.integrations.vllm import attention
 
@@ -73,7 +73,7 @@ def _graph_key() -> str:
 
 @contextmanager
 def _capture_our_kernels(graph_capture: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[Any]:
-    """vLLM warms each graph up in this context too, which is when a kernel compiles."""
+    """Swap our kernels in while vLLM captures graphs. It warms them up there too, which compiles the kernels."""
     with graph_capture(*args, **kwargs) as context, swapped_kernels():
         yield context
 

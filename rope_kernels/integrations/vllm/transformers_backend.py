@@ -37,7 +37,7 @@ _PROBED = "rope_kernels_angles"
 
 
 class FusedAttention(FusedLayer):
-    """It defers only where the angles come with a table of the layout that was checked."""
+    """A transformers attention layer's fusion. It runs only where the angles have a table of the checked layout."""
 
     layout: Layout
 
@@ -66,7 +66,7 @@ class Rotation:
         return {ANGLES: random_angles(self.layout, hidden.device, *hidden.shape[:2])}
 
     def install(self, fusion: Any) -> None:
-        """Neither change alters what an unfused layer computes."""
+        """Give the layer and its embedding our code. Neither change alters what an unfused layer computes."""
         fusion.layout, scope = self.layout, fusion.function.__globals__
         for variant in fusion.variants:  # a hook there could edit cos and sin after their table is made
             variant.parts.add(self.model, "rotary_emb", self.embedding)
@@ -78,7 +78,7 @@ class Rotation:
 
 
 def find_rotation(config: Any, model: nn.Module, layer: Any) -> Rotation | None:
-    """`None` for a layer of vLLM's own."""
+    """How a transformers layer rotates, or `None` for a layer of vLLM's own."""
     forward = forward_function(layer)
     if ANGLES not in inspect.signature(forward).parameters:
         return None
@@ -140,7 +140,7 @@ def _deferring(theirs: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _defer(q: Any, k: Any, cos: Angles, sin: Angles) -> tuple[Any, Any]:
-    """Q and K come and go with their heads first."""
+    """The rotary function's stand-in. Q and K have their heads before their tokens."""
     return (
         rotated(q.transpose(1, 2), cos.positions, table=cos.table).transpose(1, 2),
         rotated(k.transpose(1, 2), cos.positions, table=cos.table).transpose(1, 2),

@@ -22,7 +22,7 @@ def apply_rotary_emb(layer: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def _halves(x: Tensor) -> tuple[Tensor, ...]:
-    """The op takes a Q and a K: those of a stack of both, or else the two halves of one tensor's heads."""
+    """A Q and a K for the op: those of a stack of both, or else the two halves of one tensor's heads."""
     if x.dim() == 4 and len(x) == 2:
         return x.unbind()
     return (x.squeeze(0) if x.dim() == 4 else x).chunk(2, dim=-2)

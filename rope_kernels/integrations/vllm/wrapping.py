@@ -64,7 +64,7 @@ def _wrap_function(target: str, theirs: Callable[..., Any], hook: Hook) -> None:
 
 
 def _require_compatible(schema: Any, known: Any) -> None:
-    """The known arguments may have moved or become optional, and new ones may have come with defaults."""
+    """Raise unless the schema has the known arguments. They may have moved, and new ones need defaults."""
 
     def described(argument: Any) -> tuple[Any, ...]:
         kind = argument.type.getElementType() if isinstance(argument.type, torch.OptionalType) else argument.type
@@ -79,7 +79,7 @@ def _require_compatible(schema: Any, known: Any) -> None:
 
 
 def _kernel(op: Any, known: Any, theirs: Any, hook: Hook, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The hook gets the known arguments in their known order. A call that uses a newer one stays vLLM's."""
+    """An op's kernel that calls the hook with the known arguments. A call that uses a newer one stays vLLM's."""
 
     def original(*_: Any) -> Any:
         return theirs.call_boxed(keys, *args, **kwargs)

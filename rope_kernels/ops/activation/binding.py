@@ -35,7 +35,7 @@ def activate(
     options: tuple[Any, ...],
     more: Mapping[str, Any] | None = None,
 ) -> Any:
-    """`options` are a name or a described formula, `round_activation`, `pdl`, and the parameters in order."""
+    """Run an activation. `options` are its name or formula, `round_activation`, `pdl`, and its parameters."""
     if more:
         return _activate_with(x, up, out, gated, options, more)
     if out is None:
@@ -92,7 +92,7 @@ def _activation(views: Any, *options: Any) -> Binding | None:
 
 @function("x", {"out": ("x", "up"), "scales_out": ()}, optional=["up", "scales_out", "scale", "counts"])
 def _activation_with(views: Any, *options: Any) -> Binding | None:
-    """The format comes first in the options."""
+    """Bind a call that quantizes or is masked. The format comes first in the options."""
     quantize, counts = format_from_tuple(*options[:5]), views.counts
     binding, shape = _bind_inputs(views, None if quantize else views.out, *options[5:])
     if quantize or counts:
@@ -112,7 +112,7 @@ def _activation_with(views: Any, *options: Any) -> Binding | None:
 def _bind_inputs(
     views: Any, plain_out: View | None, name: str, round_activation: bool, pdl: bool, *values: float | None
 ) -> tuple[Binding, tuple[int, ...]]:
-    """With the shape of the result."""
+    """The binding that the inputs give, and the shape of the result."""
     built_in = name in ACTIVATIONS
     formula = ACTIVATIONS[name] if built_in else restore(name)
     dtype, gated = require_floats(views.x, views.up, plain_out), formula.gating != "plain"

@@ -41,7 +41,7 @@ class Formula:
     results: tuple[Operand, ...]
 
     def evaluate(self, backend: Any, *inputs: Any) -> list[Any]:
-        """`backend` has the primitives of `Math`, and `constant`, which makes a value of a number."""
+        """The results for these inputs. `backend` has the primitives of `Math`, and `constant` for numbers."""
         values = list(inputs)
 
         def value(operand: Operand) -> Any:

@@ -84,5 +84,5 @@ def _run_rows(spec: ActivationSpec, tensors: Any) -> None:
 
 
 def _flush(x: Tensor) -> Tensor:
-    """The GPU's fast functions have no subnormal results. Doing likewise makes both backends agree on inf * 0."""
+    """Flush subnormals to zero, as the GPU's fast functions do, so that both backends agree on inf * 0."""
     return x * (x.abs() >= torch.finfo(x.dtype).tiny)

@@ -10,7 +10,7 @@ from rope_kernels.checks.options import one_of
 from rope_kernels.checks.tensors import Batches, TensorSpec
 from rope_kernels.dtypes import FLOAT_DTYPES, STORAGE_TYPES, TORCH_TYPES
 from rope_kernels.ops.batched.spec import BatchedSpec
-from rope_kernels.ops.rope.reference import pair_channels, turned, widen
+from rope_kernels.ops.rope.reference import pair_channels, rotate_pairs, widen
 from rope_kernels.ops.rope.rotary import RotaryForward, checked_rotation
 from rope_kernels.spec import Angles
 
@@ -63,6 +63,6 @@ class BatchedRoPEForward(RotaryForward):
         angles = [part[..., channels] for channels in (first, second) for part in (tensors.table, tensors.sin)]
         for x, out in ((tensors.q, tensors.q_out), (tensors.k, tensors.k_out)):
             out.copy_(x)
-            out[..., first], out[..., second] = turned(
+            out[..., first], out[..., second] = rotate_pairs(
                 self._rotation, widen(x[..., first]), widen(x[..., second]), *angles
             )

@@ -9,11 +9,11 @@ from rope_kernels.spec import Rotation
 
 
 class TokenAngles(NamedTuple):
-    """`cos` and `sin` are [tokens, pairs]. `turns` is [tokens], and false for padding."""
+    """Each token's angles: `cos` and `sin` are [tokens, pairs]. `rotates` is [tokens], and false for padding."""
 
     cos: torch.Tensor
     sin: torch.Tensor
-    turns: torch.Tensor
+    rotates: torch.Tensor
 
 
 def run(spec: RopeSpec, tensors: Any) -> None:
@@ -25,7 +25,7 @@ def run(spec: RopeSpec, tensors: Any) -> None:
 
 
 def widen(tensor: torch.Tensor) -> torch.Tensor:
-    """To the type that the arithmetic uses: FP32, or float64 for a float64 tensor."""
+    """Cast to the type that the arithmetic uses: FP32, or float64 for a float64 tensor."""
     return tensor if tensor.dtype is torch.float64 else tensor.float()
 
 
@@ -71,11 +71,11 @@ def rotate_into(out: torch.Tensor, values: torch.Tensor, rotation: Rotation, ang
     Both are [tokens, heads, head_dim], and they may be the same tensor.
     """
     first, second = pair_channels(rotation)
-    results = turned(
+    results = rotate_pairs(
         rotation, widen(values[..., first]), widen(values[..., second]), *[angles.cos[:, None], angles.sin[:, None]] * 2
     )
     for channels, result in zip((first, second), results, strict=True):
-        out[..., channels] = torch.where(angles.turns[:, None, None], result.to(out.dtype), out[..., channels])
+        out[..., channels] = torch.where(angles.rotates[:, None, None], result.to(out.dtype), out[..., channels])
 
 
 def pair_channels(rotation: Rotation) -> tuple[slice, slice]:
@@ -86,8 +86,10 @@ def pair_channels(rotation: Rotation) -> tuple[slice, slice]:
     return slice(start, start + rotation.pairs), slice(start + rotation.pairs, stop)
 
 
-def turned(rotation: Rotation, a: torch.Tensor, b: torch.Tensor, *angles: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """`angles` are the cosines and sines for the first results, and then those for the second."""
+def rotate_pairs(
+    rotation: Rotation, a: torch.Tensor, b: torch.Tensor, *angles: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
+    """The rotated pairs. `angles` are the cosines and sines for the first results, and then for the second."""
     c, s, c2, s2 = (part.to(a.dtype) for part in angles)
     if rotation.inverse:  # the transpose
         s, s2 = -s2, -s

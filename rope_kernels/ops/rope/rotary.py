@@ -29,7 +29,7 @@ def checked_rotation(
     fma_order: FmaOrder,
     narrowest: int = 2,
 ) -> Rotation:
-    """`rotary_dim=None` is the whole head, and `rotary_offset=None` puts the window at the head's end."""
+    """The checked rotation. `rotary_dim=None` is the whole head, and `rotary_offset=None` is the head's end."""
     head_dim = integer(
         "head_dim", head_dim, minimum=2, maximum=MAX_HEAD_DIM, multiple_of=2 if rotary_dim is None else 1
     )
@@ -115,7 +115,7 @@ class RotaryForward(Forward):
         return {"q": q, "q_out": q.output("q"), "k": k, "k_out": k.output("k")}
 
     def _angle_rows(self, rows: str, width: int, dtype: torch.dtype | None = None, role: str = "table") -> TensorSpec:
-        """A caller's angles, which an op with its own table refuses."""
+        """The spec of a caller's angles, which an op with its own table refuses."""
         declared = Table(dtype or self._table_dtype, rows, width, vector=self._widest.angle_vector, role=role)
         return declared.only_if(self._frequencies is None, "the op has frequencies, and so its own table")
 
