@@ -20,6 +20,13 @@ nav:
   - numerics.md
   - engine-performance.md
   - performance.md
+  - Full results:
+      - results/vllm.md
+      - results/sglang.md
+      - results/kernels.md
+      - results/gemms.md
+      - results/bandwidth.md
+      - results/host.md
   - support.md
   - api.md
   - contributing.md

@@ -1,4 +1,4 @@
-"""Write the manual's two pages on performance, their plots and the README's tables from benchmark/results/."""
+"""Write the manual's pages on performance, their plots and the README's tables from benchmark/results/."""
 
 import re
 from collections.abc import Sequence
@@ -15,6 +15,9 @@ from benchmark.results import Case, mean_speedup
 from benchmark.workload import COMPILED, COPY, HUGE, OURS, WITHOUT_PDL
 
 ROOT = Path(__file__).parents[1]
+# Each is the template of the page at the same place under docs/.
+TEMPLATES = Path(__file__).with_name("pages")
+NOTICE = "<!-- Written by `python -m benchmark.report` from benchmark/pages/{} and benchmark/results/. -->\n"
 README_TABLE = re.compile(r"(<!-- (\w+) -->\n).*?(?=\n<!-- /\2 -->)", re.DOTALL)
 TITLES = {
     "rope": "RoPE",
@@ -43,7 +46,7 @@ def kernels(cases: Sequence[Case]) -> str:
             rows.append(
                 [title, case.tokens, microseconds(case.times()[OURS]), ratio(case.speedup(over=COMPILED)), fastest]
             )
-    return table(["Op", "Tokens", "µs", "Against torch.compile", "Against the fastest peer"], rows)
+    return table(["Op", "Tokens", "Our time, µs", "torch.compile's time ÷ ours", "Fastest peer's time ÷ ours"], rows)
 
 
 def summary(cases: Sequence[Case]) -> str:
@@ -55,7 +58,7 @@ def summary(cases: Sequence[Case]) -> str:
             (mean_speedup(group, each), min(case.speedup(each) for case in group)) for each in ("gpu", "warm", "cold")
         ]
         rows.append([name, len(group), *(f"{ratio(mean)} ({ratio(worst)})" for mean, worst in spans)])
-    return table(["Group", "Cases", "Headline", "Warm L2", "Cold L2"], rows)
+    return table(["Group", "Cases", "Fastest peer ÷ ours", "The same, warm L2", "The same, cold L2"], rows)
 
 
 def losses(cases: Sequence[Case]) -> str:
@@ -70,7 +73,7 @@ def losses(cases: Sequence[Case]) -> str:
                     ratio(case.speedup(measure)),
                 ]
                 rows.append([case.suite, case.label, case.tokens, measure, *figures])
-    return table(["Suite", "Case", "Tokens", "L2", "Ours", "Fastest peer", "Ratio"], rows)
+    return table(["Suite", "Case", "Tokens", "L2", "Ours", "Fastest peer", "Peer ÷ ours"], rows)
 
 
 def below_copy(cases: Sequence[Case]) -> str:
@@ -78,7 +81,7 @@ def below_copy(cases: Sequence[Case]) -> str:
         [case.suite, case.label, case.tokens, f"{case.speedup(over=COPY):.1%}", ratio(case.speedup())]
         for case in groups.below_copy(cases)
     ]
-    return table(["Suite", "Case", "Tokens", "Of a copy", "Against the fastest peer"], rows)
+    return table(["Suite", "Case", "Tokens", "Copy ÷ ours", "Fastest peer ÷ ours"], rows)
 
 
 def fp4_against_copy(cases: Sequence[Case]) -> str:
@@ -109,7 +112,7 @@ def between_gemms(cases: Sequence[Case]) -> str:
                     f"**+{excess:.2f}**" if excess > 0 else f"{excess:.2f}",
                 ]
             )
-    return table(["Suite", "Case", "Tokens", "Ours", "With `pdl=False`", "Best peer", "Difference"], rows)
+    return table(["Suite", "Case", "Tokens", "Ours", "With `pdl=False`", "Best peer", "Ours less the peer"], rows)
 
 
 def replays(cases: Sequence[Case]) -> str:
@@ -151,7 +154,7 @@ def decode_steps(decode: dict[str, Any]) -> str:
     for row in decode["variants"]:
         (time, spread), speedup = row["ms"], f"{row['speedup']:.3f}×" if "speedup" in row else ""
         rows.append([row["model"], row["variant"], f"{time:.3f} ± {spread / 2:.3f}", row["launches"], speedup])
-    return table(["Model", "Variant", "ms a step", "Launches", "Against stock"], rows)
+    return table(["Model", "Variant", "ms a step", "Launches", "Stock ÷ variant"], rows)
 
 
 def scaling(cases: Sequence[Case]) -> str:
@@ -174,36 +177,37 @@ def every_case(cases: Sequence[Case]) -> str:
             cells = [f"{microseconds(case.times()[OURS])}, {ratio(case.speedup())}" for case in sized]
             rows.append([label, *cells, ", ".join(dict.fromkeys(case.fastest_peer() for case in sized))])
         header = ["Tokens", *dict.fromkeys(case.tokens for case in members), "Fastest peers"]
-        sections.append(f"### {title}\n\n![{plots.PLOTTED[suite]}](plots/{suite}.png)\n\n{table(header, rows)}")
+        sections.append(f"## {title}\n\n![{plots.PLOTTED[suite]}](../plots/{suite}.png)\n\n{table(header, rows)}")
     return "\n\n".join(sections)
 
 
-def page(runs: dict[str, dict[str, Any]], cases: Sequence[Case]) -> str:
+def fields(runs: dict[str, dict[str, Any]], cases: Sequence[Case]) -> dict[str, object]:
+    """What the templates take from the kernels' results."""
     layer, host, decode = (results.read(results.CURRENT, name) for name in ("layer", "host", "decode"))
     left_out = {(case.suite, case.label, *reason): None for case in cases for reason in case.left_out.items()}
-    return Template(Path(__file__).with_name("performance.template.md").read_text(encoding="utf-8")).substitute(
-        runs=provenance({"layer": layer["run"], **runs, "host": host["run"]}),
-        layers=layer_report.layers(layer["cases"]),
-        projections=layer_report.projections(layer["cases"]),
-        cases=len(cases),
-        summary=summary(cases),
-        losses=losses(cases),
-        below_copy=below_copy(cases),
-        fp4=fp4_against_copy(cases),
-        gemms=between_gemms(cases),
-        host=host_calls(host),
-        many_calls=host["many_calls"]["calls"],
-        growth=f"{host['many_calls']['growth_kib']:.0f}",
-        slowest=f"{host['many_calls']['slowest_ms']:.2f}",
-        starts=starts(host),
-        decode=decode_steps(decode),
-        decode_device=decode["run"]["device"],
-        decode_versions=" and ".join(f"{name} {version}" for name, version in decode["run"]["versions"].items()),
-        replay=replays(cases),
-        scaling=scaling(cases),
-        every_case=every_case(cases),
-        left_out=table(["Suite", "Case", "Peer", "Why"], left_out),
-    )
+    return {
+        "runs": provenance({"layer": layer["run"], **runs, "host": host["run"]}),
+        "layers": layer_report.layers(layer["cases"]),
+        "projections": layer_report.projections(layer["cases"]),
+        "cases": len(cases),
+        "summary": summary(cases),
+        "losses": losses(cases),
+        "below_copy": below_copy(cases),
+        "fp4": fp4_against_copy(cases),
+        "gemms": between_gemms(cases),
+        "host": host_calls(host),
+        "many_calls": host["many_calls"]["calls"],
+        "growth": f"{host['many_calls']['growth_kib']:.0f}",
+        "slowest": f"{host['many_calls']['slowest_ms']:.2f}",
+        "starts": starts(host),
+        "decode": decode_steps(decode),
+        "decode_device": decode["run"]["device"],
+        "decode_versions": " and ".join(f"{name} {version}" for name, version in decode["run"]["versions"].items()),
+        "replay": replays(cases),
+        "scaling": scaling(cases),
+        "every_case": every_case(cases),
+        "left_out": table(["Suite", "Case", "Peer", "Why"], left_out),
+    }
 
 
 def documents() -> dict[Path, str]:
@@ -212,8 +216,11 @@ def documents() -> dict[Path, str]:
     readme = README_TABLE.sub(
         lambda match: match[1] + tables[match[2]], (ROOT / "README.md").read_text(encoding="utf-8")
     )
-    pages = {"performance.md": page(runs, cases), "engine-performance.md": engines.page()}
-    return {**{ROOT / "docs" / name: text for name, text in pages.items()}, ROOT / "README.md": readme}
+    written, values = {ROOT / "README.md": readme}, {**fields(runs, cases), **engines.fields()}
+    for path in sorted(TEMPLATES.rglob("*.md")):
+        name, template = path.relative_to(TEMPLATES), Template(path.read_text(encoding="utf-8"))
+        written[ROOT / "docs" / name] = NOTICE.format(name) + template.substitute(values)
+    return written
 
 
 def main() -> None:

@@ -1,7 +1,5 @@
-"""The manual's page on the live engines, and the README's table, from the stored results."""
+"""The live engines' tables for the manual and the README, from the stored results."""
 
-from pathlib import Path
-from string import Template
 from typing import Any
 
 from benchmark import results
@@ -10,13 +8,10 @@ from benchmark.markdown import provenance, ratio, table
 
 ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
 HEADLINE_MODELS = ("Qwen3-8B", "Llama-3.1-8B", "Qwen3-0.6B")
-HEADLINE_MEASURES = {
-    "graph 1": "Decode graph, batch 1",
-    "graph 8": "8",
-    "graph 32": "32",
-    "graph 128": "128",
-    "step 1": "Whole step, batch 1",
-    "prefill 128": "Prefill of 128",
+HEADLINE_COLUMNS = {
+    "Decode GPU time, off ÷ on, at batch 1 / 8 / 32 / 128": ("graph 1", "graph 8", "graph 32", "graph 128"),
+    "Decode wall time, off ÷ on, at batch 1": ("step 1",),
+    "Prefill wall time, off ÷ on, for 128 tokens": ("prefill 128",),
 }
 
 
@@ -25,20 +20,26 @@ def headline() -> str:
     for engine, name in ENGINES.items():
         for case in _cases(engine, "h100"):
             if case["model"] in HEADLINE_MODELS and case["mode"] == "compiled":
-                rows.append([name, case["model"], *(ratio(case["times"][m]["speedup"][0]) for m in HEADLINE_MEASURES)])
-    return table(["Engine", "Model", *HEADLINE_MEASURES.values()], rows)
+                ratios = {measure: ratio(times["speedup"][0]) for measure, times in case["times"].items()}
+                cells = [" / ".join(ratios[measure] for measure in column) for column in HEADLINE_COLUMNS.values()]
+                rows.append([name, case["model"], *cells])
+    return table(["Engine", "Model", *HEADLINE_COLUMNS], rows)
 
 
-def page() -> str:
-    h200 = [report.measures(_cases(engine, "h200"), f"{name}, by batch", "graph") for engine, name in ENGINES.items()]
-    outputs = [f"In {name}:\n\n{report.outputs(_cases(engine, 'h100'))}" for engine, name in ENGINES.items()]
+def fields() -> dict[str, str]:
+    """What the templates in benchmark/pages/ take from the engines' results."""
     stored = sorted(path.stem for path in results.ENGINES.glob("*.json"))
-    return Template(Path(__file__).with_name("page.template.md").read_text(encoding="utf-8")).substitute(
-        {engine: report.speedups(_cases(engine, "h100")) for engine in ENGINES},
-        h200="\n\n".join(h200),
-        outputs="\n\n".join(outputs),
-        runs=provenance({name: results.read(results.ENGINES, name)["run"] for name in stored}),
+    found = {"engine_runs": provenance({name: results.read(results.ENGINES, name)["run"] for name in stored})}
+    for engine in ENGINES:
+        cases = _cases(engine, "h100")
+        found[f"{engine}_graphs"] = report.speedups(cases, ["graph"])
+        found[f"{engine}_wall_times"] = report.speedups(cases, ["step", "prefill", "mixed"])
+        found[f"{engine}_outputs"] = report.outputs(cases)
+    found["h200"] = "\n\n".join(
+        report.measures(_cases(engine, "h200"), f"{name}'s decode GPU time, off ÷ on, by batch", "graph")
+        for engine, name in ENGINES.items()
     )
+    return found
 
 
 def _cases(engine: str, gpu: str) -> list[dict[str, Any]]:

@@ -1,11 +1,18 @@
 """The live engines' tables."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from benchmark.markdown import ratio, table
 
 Case = dict[str, Any]
+
+HEADINGS = {
+    "graph": "Decode GPU time, off ÷ on, by batch",
+    "step": "Decode wall time, off ÷ on, by batch",
+    "prefill": "Prefill wall time, off ÷ on, by tokens",
+    "mixed": "Mixed step's wall time, off ÷ on, by tokens",
+}
 
 
 def failures(case: Case) -> list[str]:
@@ -24,15 +31,9 @@ def title(case: Case) -> str:
     return ", ".join([name, *(words.get(option, f"{option.partition('=')[2]} layers") for option in options)])
 
 
-def speedups(cases: Sequence[Case]) -> str:
+def speedups(cases: Sequence[Case], kinds: Iterable[str] = HEADINGS) -> str:
     """A table for each kind of measure. The figure after ± is half the interquartile range of the ratios."""
-    kinds = {
-        "graph": "Decode graph, by batch",
-        "step": "Decode step by the clock, by batch",
-        "prefill": "Prefill by the clock, by tokens",
-        "mixed": "Mixed step by the clock, by tokens",
-    }
-    tables = [measures(cases, heading, kind) for kind, heading in kinds.items()]
+    tables = [measures(cases, HEADINGS[kind], kind) for kind in kinds]
     return "\n\n".join(each for each in tables if each != "None.")
 
 

@@ -10,11 +10,11 @@ from benchmark.workload import OURS, WITHOUT_PDL
 Cases = Sequence[dict[str, Any]]
 
 TITLES = {
-    SGLANG: "SGLang",
-    OURS: "Our ops",
-    WITHOUT_PDL: "With `pdl=False`",
-    PROJECTIONS: "Our projections",
-    FREE: "No prologue or gate",
+    SGLANG: "vLLM ÷ SGLang",
+    OURS: "vLLM ÷ our ops",
+    WITHOUT_PDL: "vLLM ÷ our ops with `pdl=False`",
+    PROJECTIONS: "vLLM ÷ our projections",
+    FREE: "vLLM ÷ no prologue or gate",
 }
 
 
