@@ -31,26 +31,9 @@ nav:
   - api.md
   - contributing.md
 
+# api.md links to these generated pages.
+not_in_nav: /api/*.md
+
 validation:
   omitted_files: warn
   anchors: warn
-
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          options:
-            docstring_options:
-              # RoPEForward inherits its constructor.
-              warn_unknown_params: false
-              warn_missing_types: false
-            filters: ["!^_"]
-            heading_level: 3
-            members_order: source
-            separate_signature: true
-            show_bases: false
-            show_root_full_path: false
-            show_root_heading: true
-            show_source: false
-            merge_init_into_class: true

@@ -1,4 +1,4 @@
-"""The code in the README, the manual and the docstrings runs."""
+"""The code in the README, the manual and the docstrings runs, and the pages agree with the source."""
 
 import doctest
 import re
@@ -8,6 +8,7 @@ import torch
 
 import rope_kernels as rk
 from tests.support.processes import ROOT
+from tools import api_reference
 
 PAGES = {
     path.name: blocks
@@ -37,8 +38,33 @@ def test_docstring_example(name):
     assert not runner.failures
 
 
-def test_the_reference_lists_the_public_names():
-    listed = re.findall(
-        r"^::: rope_kernels\.(\w+)$", (ROOT / "docs" / "api.md").read_text(encoding="utf-8"), re.MULTILINE
-    )
-    assert sorted(listed) == sorted(rk.__all__)
+def test_the_reference_is_written_from_the_docstrings():
+    committed = [ROOT / "docs" / "api.md", *(ROOT / "docs" / "api").iterdir()]
+    pages = {path: path.read_text(encoding="utf-8") for path in committed}
+    assert pages == api_reference.documents(), "run python -m tools.api_reference"
+
+
+def test_a_new_public_name_joins_the_reference(monkeypatch):
+    def add(a, b=1):
+        """The sum.
+
+        Args:
+            a: `[T, width]`, on
+                two lines.
+        """
+
+    add.__module__ = "rope_kernels.ops.add.function"
+    monkeypatch.setattr(rk, "add", add, raising=False)
+    monkeypatch.setattr(rk, "__all__", [*rk.__all__, "add"])
+    pages = {path.name: text for path, text in api_reference.documents().items()}
+    assert "[add](api/add.md)" in pages["api.md"]
+    assert "add(a, b=1)" in pages["add.md"]
+    assert "| `a` | `[T, width]`, on two lines. |" in pages["add.md"]
+
+
+@pytest.mark.parametrize("op", [name for name in rk.__all__ if api_reference.is_op(name) and name != "Forward"])
+def test_the_reference_explains_every_argument_of_an_op(op):
+    for name in (op, f"{op}.execute"):
+        explained = [key.lstrip("*") for key in api_reference.arguments(name)]
+        assert sorted(explained) == sorted(each.name for each in api_reference.parameters(name))
+    assert "page_size" in api_reference.arguments(f"{op}.execute").get("slots", "page_size")
