@@ -28,6 +28,7 @@ nav:
       - results/bandwidth.md
       - results/host.md
   - support.md
+  - troubleshooting.md
   - api.md
   - contributing.md
 

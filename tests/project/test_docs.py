@@ -1,6 +1,8 @@
 """The code in the README, the manual and the docstrings runs, and the pages agree with the source."""
 
+import ast
 import doctest
+import functools
 import re
 
 import pytest
@@ -68,3 +70,41 @@ def test_the_reference_explains_every_argument_of_an_op(op):
         explained = [key.lstrip("*") for key in api_reference.arguments(name)]
         assert sorted(explained) == sorted(each.name for each in api_reference.parameters(name))
     assert "page_size" in api_reference.arguments(f"{op}.execute").get("slots", "page_size")
+
+
+def quoted_messages():
+    """The code spans in the first column of each table of messages."""
+    page = (ROOT / "docs" / "troubleshooting.md").read_text(encoding="utf-8")
+    rows = "".join(re.findall(r"^\| Message \|.*\n((?:\|.*\n)+)", page, re.MULTILINE)).splitlines()
+    return [message for row in rows for message in re.findall("`(.+?)`", row.split("|")[1])]
+
+
+@functools.cache
+def strings_in_the_source():
+    """Without docstrings, and with … for each field of an f-string."""
+    strings = []
+    for path in (ROOT / "rope_kernels").rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
+        statements = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        for node in nodes:
+            if isinstance(node, ast.JoinedStr):
+                strings.append("".join(part.value if isinstance(part, ast.Constant) else "…" for part in node.values))
+            elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in statements:
+                strings.append(node.value)
+    return strings
+
+
+def is_in_the_source(message):
+    pattern = re.compile(".*".join(map(re.escape, message.split("…"))))
+    return any(map(pattern.search, strings_in_the_source()))
+
+
+def test_troubleshooting_quotes_the_sources_messages():
+    messages = quoted_messages()
+    assert len(messages) > 30
+    assert [message for message in messages if not is_in_the_source(message)] == []
+
+
+@pytest.mark.parametrize("message", ["… must have stride 2 on its last axis", "The base class of every op"])
+def test_a_changed_message_or_a_docstring_is_not_found(message):
+    assert not is_in_the_source(message)
