@@ -31,6 +31,7 @@ nav:
   - troubleshooting.md
   - api.md
   - contributing.md
+  - kernel-design.md
 
 # api.md links to these generated pages.
 not_in_nav: /api/*.md

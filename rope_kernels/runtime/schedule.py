@@ -1,6 +1,6 @@
 """The shape of a launch, as a pure function of the work and the device's SM count.
 
-The constants were measured on an H100. docs/contributing.md says what each one trades.
+The constants were measured on an H100. docs/kernel-design.md says what each one trades.
 """
 
 from bisect import bisect_left

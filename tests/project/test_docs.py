@@ -40,6 +40,12 @@ def test_docstring_example(name):
     assert not runner.failures
 
 
+def test_every_page_is_under_250_lines():
+    pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
+    lengths = {str(path.relative_to(ROOT)): len(path.read_text(encoding="utf-8").splitlines()) for path in pages}
+    assert {page: lines for page, lines in lengths.items() if lines >= 250} == {}
+
+
 def test_the_reference_is_written_from_the_docstrings():
     committed = [ROOT / "docs" / "api.md", *(ROOT / "docs" / "api").iterdir()]
     pages = {path: path.read_text(encoding="utf-8") for path in committed}
