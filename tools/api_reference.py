@@ -4,7 +4,6 @@ import inspect
 import re
 import textwrap
 from collections.abc import Iterator
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +41,9 @@ TOPICS = {
 
 def find(name: str) -> Any:
     """The public object with a name such as `RoPEForward.execute`, or None."""
-    parts = name.split(".")
-    return reduce(lambda owner, part: getattr(owner, part, None), parts, rk) if parts[0] in rk.__all__ else None
+    public, _, member = name.partition(".")
+    value = getattr(rk, public) if public in rk.__all__ else None
+    return getattr(value, member, None) if member else value
 
 
 def is_op(name: str) -> bool:
