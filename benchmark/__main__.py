@@ -29,7 +29,7 @@ def parser() -> argparse.ArgumentParser:
 def select(options: argparse.Namespace) -> list[Workload]:
     selected = []
     for suite in options.suite or SUITES:
-        for workload in SUITES[suite]:
+        for workload in SUITES[suite].workloads:
             tokens = tuple(count for count in workload.tokens if not options.tokens or count in options.tokens)
             if options.quick:
                 tokens = tuple(count for count in tokens if count in (tokens[0], 4096))

@@ -133,7 +133,9 @@ def main() -> None:
     options, start = parser.parse_args(), time.monotonic()
     if not torch.cuda.is_available():
         parser.error("the benchmark needs a CUDA device")
-    chosen = {suite: each for suite, label in WORKLOADS.items() for each in SUITES[suite] if each.label == label}
+    chosen = {
+        suite: each for suite, label in WORKLOADS.items() for each in SUITES[suite].workloads if each.label == label
+    }
     gc.disable()  # a collection would land in a call's time
     with torch.inference_mode():
         measured: dict[str, Any] = {"calls": {suite: eager_calls(workload) for suite, workload in chosen.items()}}

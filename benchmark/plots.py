@@ -9,15 +9,6 @@ from matplotlib.figure import Figure
 from benchmark.results import Case
 from benchmark.workload import COPY, EMPTY, OURS
 
-PLOTTED = {
-    "rope": "Llama-3.1-8B 32/8x128",
-    "vision": "MoonViT 12x128, in place, positions",
-    "tail": "index query TP1 32x128, base",
-    "activation": "silu_and_mul 14336",
-    "fused": "Qwen3-8B 32/8x128",
-    "quantized": "SiLU to FP8/128, columns, 2048",
-    "latent": "Q in place, norm, v3.2, 16 heads",
-}
 STYLES: dict[str, dict[str, Any]] = {
     OURS: {"color": "crimson", "linewidth": 2.2, "marker": "o", "markersize": 4, "zorder": 3},
     COPY: {"color": "black", "linestyle": "--", "linewidth": 1},

@@ -12,6 +12,7 @@ from benchmark.engines import page as engines
 from benchmark.layer import report as layer_report
 from benchmark.markdown import microseconds, provenance, ratio, table
 from benchmark.results import Case, mean_speedup
+from benchmark.suites import SUITES
 from benchmark.workload import COMPILED, COPY, HUGE, OURS, WITHOUT_PDL
 
 ROOT = Path(__file__).parents[1]
@@ -19,15 +20,6 @@ ROOT = Path(__file__).parents[1]
 TEMPLATES = Path(__file__).with_name("pages")
 NOTICE = "<!-- Written by `python -m benchmark.report` from benchmark/pages/{} and benchmark/results/. -->\n"
 README_TABLE = re.compile(r"(<!-- (\w+) -->\n).*?(?=\n<!-- /\2 -->)", re.DOTALL)
-TITLES = {
-    "rope": "RoPE",
-    "vision": "Vision RoPE",
-    "tail": "Tail RoPE",
-    "activation": "Activations",
-    "fused": "Fused",
-    "quantized": "Quantized",
-    "latent": "MLA prologue",
-}
 
 
 def kernels(cases: Sequence[Case]) -> str:
@@ -92,7 +84,7 @@ def fp4_against_copy(cases: Sequence[Case]) -> str:
 
 
 def timed_suites(cases: Sequence[Case]) -> dict[str, str]:
-    return {suite: TITLES[suite] for suite in dict.fromkeys(case.suite for case in cases)}
+    return {suite: SUITES[suite].title for suite in dict.fromkeys(case.suite for case in cases)}
 
 
 def between_gemms(cases: Sequence[Case]) -> str:
@@ -134,7 +126,11 @@ def host_calls(host: dict[str, Any]) -> str:
     for suite, calls in host["calls"].items():
         for name in sorted(calls, key=lambda name: (suite, name) not in titles):
             rows.append(
-                [TITLES[suite], titles.get((suite, name), name), *(f"{time:.1f}" for time, _ in calls[name].values())]
+                [
+                    SUITES[suite].title,
+                    titles.get((suite, name), name),
+                    *(f"{time:.1f}" for time, _ in calls[name].values()),
+                ]
             )
     return table(["Op", "Call", *host["calls"]["rope"][OURS]], rows)
 
@@ -177,7 +173,7 @@ def every_case(cases: Sequence[Case]) -> str:
             cells = [f"{microseconds(case.times()[OURS])}, {ratio(case.speedup())}" for case in sized]
             rows.append([label, *cells, ", ".join(dict.fromkeys(case.fastest_peer() for case in sized))])
         header = ["Tokens", *dict.fromkeys(case.tokens for case in members), "Fastest peers"]
-        sections.append(f"## {title}\n\n![{plots.PLOTTED[suite]}](../plots/{suite}.png)\n\n{table(header, rows)}")
+        sections.append(f"## {title}\n\n![{SUITES[suite].plotted}](../plots/{suite}.png)\n\n{table(header, rows)}")
     return "\n\n".join(sections)
 
 
@@ -234,7 +230,7 @@ def main() -> None:
         path.write_text(text, encoding="utf-8")
     _, cases = results.load(results.CURRENT)
     for suite in timed_suites(cases):
-        plots.draw(groups.named(cases, plots.PLOTTED[suite], high=16384), ROOT / "docs" / "plots" / f"{suite}.png")
+        plots.draw(groups.named(cases, SUITES[suite].plotted, high=16384), ROOT / "docs" / "plots" / f"{suite}.png")
 
 
 if __name__ == "__main__":

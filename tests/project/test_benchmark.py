@@ -14,7 +14,7 @@ from benchmark.suites import SUITES
 from benchmark.workload import COPY, EAGER, EMPTY, OURS
 from tests.support.processes import run_python
 
-WORKLOADS = [workload for suite in SUITES.values() for workload in suite]
+WORKLOADS = [workload for suite in SUITES.values() for workload in suite.workloads]
 H100 = ["vllm-h100", "sglang-h100"]
 
 
@@ -24,7 +24,7 @@ def test_ours_does_the_formulas_job(workload):
     assert (list(valid), left_out) == ([OURS, EAGER], {})
 
 
-@pytest.mark.parametrize("workload", [suite[0] for suite in SUITES.values()], ids=SUITES)
+@pytest.mark.parametrize("workload", [suite.workloads[0] for suite in SUITES.values()], ids=SUITES)
 def test_wrong_and_missing_providers_are_left_out(workload):
     def idle(buffers):
         outputs = workload.ours(workload.buffers(4, "cpu"))()
@@ -73,7 +73,7 @@ def test_retiming_one_op_leaves_the_others(tmp_path):
 
 
 def test_the_host_states_are_what_they_say():
-    buffers = SUITES["rope"][0].buffers(host.ROWS, "cpu")
+    buffers = SUITES["rope"].workloads[0].buffers(host.ROWS, "cpu")
     calls = (1 + host.BLOCKS) * host.CALLS
     seen = []
     for state in host.STATES:

@@ -104,7 +104,7 @@ def _forward(fusion: FusedLayer, /, *args: Any, **kwargs: Any) -> Any:
     if not is_dynamo_compiling():  # the cheaper test, and the engines trace in no other way
         index, name = fusion.input
         if is_host_bound(args[index] if index < len(args) else kwargs.get(name), fusion.host_bound):
-            passed_on["eager"] += 1
+            passed_on["eager"] += not fusion.is_aside  # or the step has counted this layer
             return fusion.current_function()(fusion.layer, *args, **kwargs)
     return fusion.run(fusion.current_self(), *args, **kwargs)
 

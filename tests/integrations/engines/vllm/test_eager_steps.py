@@ -56,10 +56,11 @@ def test_a_wrapper_of_a_layers_forward_runs_in_every_step(tokens_before, stays_f
     step(tokens_before)
     layer = model.model.layers[1].self_attn
     layer.forward = wrapper = mock.Mock(wraps=layer.forward)
-    served = fallbacks.served["qkv"]
+    served, passed_on = fallbacks.served["qkv"], fallbacks.passed_on["eager"]
     for tokens in (MANY, FEW, MANY):
         step(tokens)
     assert wrapper.call_count == 3
+    assert fallbacks.passed_on["eager"] - passed_on == 4 * LAYERS
     assert fallbacks.served["qkv"] - served == (LAYERS if stays_fused else LAYERS - 1)
     assert report().left.get("model.layers.1.self_attn") == (None if stays_fused else "its forward has been replaced")
 
