@@ -22,11 +22,25 @@ def rotates_last_channels(layer: Layer) -> bool:
 
 
 def num_heads(layer: Layer) -> int:
+    """Return one rank's Q heads."""
     listed = layer.per_layer(count, "num_attention_heads_per_layer", "num_heads")
-    return listed or layer.config.require(count, *HEADS, override="num_heads")
+    heads = listed or layer.config.require(count, *HEADS, override="num_heads")
+    if heads % layer.tp_size:
+        raise ValueError(f"tp_size must divide the model's {heads} attention heads, got {layer.tp_size}")
+    return heads // layer.tp_size
 
 
 def num_kv_heads(layer: Layer, overrides: Mapping[str, Any]) -> int:
+    """Return one rank's KV heads. With fewer heads than ranks, each rank has a copy of one."""
+    heads, tp_size = _stated_kv_heads(layer), layer.tp_size
+    if heads is None:  # Without grouping, K has as many heads as Q, also in a tensor-parallel shard.
+        return integer("num_heads", overrides["num_heads"]) if "num_heads" in overrides else num_heads(layer)
+    if heads % tp_size and tp_size % heads:
+        raise ValueError(f"tp_size must divide the model's {heads} KV heads or be a multiple of them, got {tp_size}")
+    return max(1, heads // tp_size)
+
+
+def _stated_kv_heads(layer: Layer) -> int | None:
     config = layer.config
     if rotates_last_channels(layer):
         return 1
@@ -41,8 +55,7 @@ def num_kv_heads(layer: Layer, overrides: Mapping[str, Any]) -> int:
     default, heads = _default(layer, "num_key_value_heads"), config.values.get("num_attention_heads")
     if default and isinstance(heads, int) and heads % default == 0:  # Otherwise the model could not run with it.
         return default
-    # Without grouping, K has as many heads as Q, also in a tensor-parallel shard.
-    return integer("num_heads", overrides["num_heads"]) if "num_heads" in overrides else num_heads(layer)
+    return None
 
 
 def head_dim(layer: Layer) -> int:

@@ -34,6 +34,7 @@ class Layer:
     has_rope: bool  # Whether any layer of the model can rotate.
     model_type: str | None
     family: Family
+    tp_size: int
 
     @property
     def theta_key(self) -> str:
@@ -83,6 +84,7 @@ def read_layer(model: Model, layer_type: str | None) -> Layer:
         has_rope=why_no_rope(model) is None,
         model_type=model.model_type,
         family=model.family,
+        tp_size=model.tp_size,
     )
 
 

@@ -29,6 +29,7 @@ class Model:
     model_type: str | None
     family: Family
     layer_keys: tuple[str, ...] = HEAD_KEYS  # Those that a layer type may have its own values of.
+    tp_size: int = 1  # The ranks that share its heads.
 
 
 def read_model(source: ConfigSource) -> Model:

@@ -19,28 +19,29 @@ from rope_kernels.configs.unread import unread_keys
 from rope_kernels.configs.warning import Assumption, warn
 
 Options = dict[str, Any]
+Overrides = Mapping[str, Any]
 
 
-def rope_options(config: ConfigSource, layer_type: str | None, overrides: Mapping[str, Any]) -> Options:
+def rope_options(config: ConfigSource, layer_type: str | None, overrides: Overrides, tp_size: int = 1) -> Options:
     """Return the keywords of `RoPEForward`."""
-    return _read(_add_rope, _model_with_rope(config), layer_type, overrides)
+    return _read(_add_rope, _model_with_rope(config), layer_type, overrides, tp_size)
 
 
-def fused_options(config: ConfigSource, layer_type: str | None, overrides: Mapping[str, Any]) -> Options:
+def fused_options(config: ConfigSource, layer_type: str | None, overrides: Overrides, tp_size: int = 1) -> Options:
     """Return the keywords of `FusedRoPEForward`."""
-    return _read(_add_fused, _model_with_rope(config), layer_type, overrides)
+    return _read(_add_fused, _model_with_rope(config), layer_type, overrides, tp_size)
 
 
-def tail_options(config: ConfigSource, layer_type: str | None, overrides: Mapping[str, Any]) -> Options:
+def tail_options(config: ConfigSource, layer_type: str | None, overrides: Overrides, tp_size: int = 1) -> Options:
     """Return the keywords of `TailRoPEForward`."""
-    return _read(_add_tail, _model_with_rope(config), layer_type, overrides)
+    return _read(_add_tail, _model_with_rope(config), layer_type, overrides, tp_size)
 
 
-def latent_options(config: ConfigSource, layer_type: str | None, overrides: Mapping[str, Any]) -> Options:
+def latent_options(config: ConfigSource, layer_type: str | None, overrides: Overrides, tp_size: int = 1) -> Options:
     """Return the keywords of `LatentRoPEForward`."""
     model = read_model(config)
     latent.require_latent(model, overrides)
-    return _read(_add_latent, replace(model, layer_keys=latent.LAYER_KEYS), layer_type, overrides)
+    return _read(_add_latent, replace(model, layer_keys=latent.LAYER_KEYS), layer_type, overrides, tp_size)
 
 
 def _model_with_rope(config: ConfigSource) -> Model:
@@ -51,8 +52,9 @@ def _model_with_rope(config: ConfigSource) -> Model:
 
 
 def _read(
-    add: Callable[[Layer, Options], None], model: Model, layer_type: str | None, overrides: Mapping[str, Any]
+    add: Callable[[Layer, Options], None], model: Model, layer_type: str | None, overrides: Overrides, tp_size: int
 ) -> Options:
+    model = replace(model, tp_size=integer("tp_size", tp_size))
     assumed: list[Assumption] = []
 
     def options_of(name: str | None) -> Options:

@@ -121,9 +121,11 @@ class FusedRoPEForward(TextRotaryForward):
             )
 
     @classmethod
-    def from_config(cls, config: ConfigSource, *, layer_type: str | None = None, **overrides: Any) -> Self:
+    def from_config(
+        cls, config: ConfigSource, *, layer_type: str | None = None, tp_size: int = 1, **overrides: Any
+    ) -> Self:
         """Construct the op, with the model's norm. The arguments are those of `RoPEForward.from_config`."""
-        return cls(**fused_options(config, layer_type, overrides))
+        return cls(**fused_options(config, layer_type, overrides, tp_size))
 
     def execute(
         self,

@@ -118,9 +118,11 @@ class LatentRoPEForward(TextRotaryForward):
                 raise ValueError(f"latent_dim, rotary_dim and dtype must be {needed} for {cache_format=}, got {given}")
 
     @classmethod
-    def from_config(cls, config: ConfigSource, *, layer_type: str | None = None, **overrides: Any) -> Self:
+    def from_config(
+        cls, config: ConfigSource, *, layer_type: str | None = None, tp_size: int = 1, **overrides: Any
+    ) -> Self:
         """Construct the op, with the model's norm. The arguments are those of `RoPEForward.from_config`."""
-        return cls(**latent_options(config, layer_type, overrides))
+        return cls(**latent_options(config, layer_type, overrides, tp_size))
 
     def execute(
         self,

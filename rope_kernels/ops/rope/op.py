@@ -46,18 +46,24 @@ class RoPEForward(TextRotaryForward):
     """
 
     @classmethod
-    def from_config(cls, config: ConfigSource, *, layer_type: str | None = None, **overrides: Any) -> Self:
+    def from_config(
+        cls, config: ConfigSource, *, layer_type: str | None = None, tp_size: int = 1, **overrides: Any
+    ) -> Self:
         """Construct the op that a model needs.
 
         Args:
             config: A transformers config, its dict, or the path of a `config.json`.
             layer_type: Which layers, in a model whose kinds of layer rotate differently.
-            **overrides: Constructor options that replace the config's, such as one rank's head counts.
+            tp_size: The ranks of tensor parallelism. The op gets one rank's heads, as vLLM and SGLang divide them.
+                With fewer KV heads than ranks, each rank has a copy of one. MLA divides only the heads of Q.
+            **overrides: Constructor options that replace the config's. A head count given here is one rank's
+                already, and `tp_size` does not divide it.
 
         Raises:
-            ValueError: The scaling type is unknown, a key is missing, or two keys conflict.
+            ValueError: The scaling type is unknown, a key is missing, two keys conflict, or the heads cannot be shared
+                evenly among `tp_size` ranks.
         """
-        return cls(**rope_options(config, layer_type, overrides))
+        return cls(**rope_options(config, layer_type, overrides, tp_size))
 
     def execute(
         self,

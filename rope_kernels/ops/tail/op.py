@@ -92,9 +92,11 @@ class TailRoPEForward(RotaryForward):
             raise ValueError(f"head_dim must be even with quantize, got {head_dim}")
 
     @classmethod
-    def from_config(cls, config: ConfigSource, *, layer_type: str | None = None, **overrides: Any) -> Self:
+    def from_config(
+        cls, config: ConfigSource, *, layer_type: str | None = None, tp_size: int = 1, **overrides: Any
+    ) -> Self:
         """Construct the op for a model's query heads. The arguments are those of `RoPEForward.from_config`."""
-        return cls(**tail_options(config, layer_type, overrides))
+        return cls(**tail_options(config, layer_type, overrides, tp_size))
 
     def execute(
         self,
