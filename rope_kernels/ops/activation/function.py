@@ -18,14 +18,9 @@ from rope_kernels.quantization.function import may_quantize
 
 @may_quantize
 def silu_and_mul(
-    x: Tensor,
-    up: Tensor | None = None,
-    *,
-    out: Tensor | None = None,
-    round_activation: bool = False,
-    pdl: bool = True,
-    **more: Unpack[QuantizeOptions],
-) -> Any:
+    x: Tensor, up: Tensor | None = None, *, out: Tensor | None = None,
+    round_activation: bool = False, pdl: bool = True, **more: Unpack[QuantizeOptions],
+) -> Any:  # fmt: skip
     """SiLU of the first half of each row, times the second half.
 
     Examples:
@@ -37,14 +32,9 @@ def silu_and_mul(
 
 @may_quantize
 def mul_and_silu(
-    x: Tensor,
-    up: Tensor | None = None,
-    *,
-    out: Tensor | None = None,
-    round_activation: bool = False,
-    pdl: bool = True,
-    **more: Unpack[QuantizeOptions],
-) -> Any:
+    x: Tensor, up: Tensor | None = None, *, out: Tensor | None = None,
+    round_activation: bool = False, pdl: bool = True, **more: Unpack[QuantizeOptions],
+) -> Any:  # fmt: skip
     """The first half of each row, times SiLU of the second half.
 
     Examples:
@@ -56,14 +46,9 @@ def mul_and_silu(
 
 @may_quantize
 def gelu_and_mul(
-    x: Tensor,
-    up: Tensor | None = None,
-    *,
-    out: Tensor | None = None,
-    round_activation: bool = False,
-    pdl: bool = True,
-    **more: Unpack[QuantizeOptions],
-) -> Any:
+    x: Tensor, up: Tensor | None = None, *, out: Tensor | None = None,
+    round_activation: bool = False, pdl: bool = True, **more: Unpack[QuantizeOptions],
+) -> Any:  # fmt: skip
     """GELU (by erf) of the first half of each row, times the second half.
 
     Examples:
@@ -75,14 +60,9 @@ def gelu_and_mul(
 
 @may_quantize
 def gelu_tanh_and_mul(
-    x: Tensor,
-    up: Tensor | None = None,
-    *,
-    out: Tensor | None = None,
-    round_activation: bool = False,
-    pdl: bool = True,
-    **more: Unpack[QuantizeOptions],
-) -> Any:
+    x: Tensor, up: Tensor | None = None, *, out: Tensor | None = None,
+    round_activation: bool = False, pdl: bool = True, **more: Unpack[QuantizeOptions],
+) -> Any:  # fmt: skip
     """GELU (by tanh) of the first half of each row, times the second half.
 
     Examples:
@@ -94,15 +74,9 @@ def gelu_tanh_and_mul(
 
 @may_quantize
 def fatrelu_and_mul(
-    x: Tensor,
-    up: Tensor | None = None,
-    *,
-    threshold: float = 0.0,
-    out: Tensor | None = None,
-    round_activation: bool = False,
-    pdl: bool = True,
-    **more: Unpack[QuantizeOptions],
-) -> Any:
+    x: Tensor, up: Tensor | None = None, *, threshold: float = 0.0, out: Tensor | None = None,
+    round_activation: bool = False, pdl: bool = True, **more: Unpack[QuantizeOptions],
+) -> Any:  # fmt: skip
     """The first half of each row where it exceeds `threshold`, else 0, times the second half.
 
     Examples:
@@ -114,17 +88,9 @@ def fatrelu_and_mul(
 
 @may_quantize
 def silu_and_mul_with_clamp(
-    x: Tensor,
-    up: Tensor | None = None,
-    *,
-    limit: float,
-    alpha: float = 1.0,
-    beta: float = 0.0,
-    out: Tensor | None = None,
-    round_activation: bool = False,
-    pdl: bool = True,
-    **more: Unpack[QuantizeOptions],
-) -> Any:
+    x: Tensor, up: Tensor | None = None, *, limit: float, alpha: float = 1.0, beta: float = 0.0,
+    out: Tensor | None = None, round_activation: bool = False, pdl: bool = True, **more: Unpack[QuantizeOptions],
+) -> Any:  # fmt: skip
     """SwiGLU with the gate capped at `limit`, and the second half clamped to ±`limit` and raised by `beta`.
 
     Examples:
@@ -136,16 +102,9 @@ def silu_and_mul_with_clamp(
 
 @may_quantize
 def swigluoai_and_mul(
-    x: Tensor,
-    up: Tensor | None = None,
-    *,
-    alpha: float = 1.702,
-    limit: float = 7.0,
-    out: Tensor | None = None,
-    round_activation: bool = False,
-    pdl: bool = True,
-    **more: Unpack[QuantizeOptions],
-) -> Any:
+    x: Tensor, up: Tensor | None = None, *, alpha: float = 1.702, limit: float = 7.0, out: Tensor | None = None,
+    round_activation: bool = False, pdl: bool = True, **more: Unpack[QuantizeOptions],
+) -> Any:  # fmt: skip
     """The clamped SwiGLU of gpt-oss, whose gates and multipliers alternate in each row.
 
     Examples:
@@ -157,15 +116,9 @@ def swigluoai_and_mul(
 
 @may_quantize
 def swiglustep_and_mul(
-    x: Tensor,
-    up: Tensor | None = None,
-    *,
-    limit: float = 7.0,
-    out: Tensor | None = None,
-    round_activation: bool = False,
-    pdl: bool = True,
-    **more: Unpack[QuantizeOptions],
-) -> Any:
+    x: Tensor, up: Tensor | None = None, *, limit: float = 7.0, out: Tensor | None = None,
+    round_activation: bool = False, pdl: bool = True, **more: Unpack[QuantizeOptions],
+) -> Any:  # fmt: skip
     """SiLU of the first half of each row capped at `limit`, times the second half clamped to ±`limit`.
 
     Examples:
@@ -177,16 +130,9 @@ def swiglustep_and_mul(
 
 @may_quantize
 def situ_and_mul(
-    x: Tensor,
-    up: Tensor | None = None,
-    *,
-    beta: float = 1.0,
-    linear_beta: float | None = None,
-    out: Tensor | None = None,
-    round_activation: bool = False,
-    pdl: bool = True,
-    **more: Unpack[QuantizeOptions],
-) -> Any:
+    x: Tensor, up: Tensor | None = None, *, beta: float = 1.0, linear_beta: float | None = None,
+    out: Tensor | None = None, round_activation: bool = False, pdl: bool = True, **more: Unpack[QuantizeOptions],
+) -> Any:  # fmt: skip
     """Kimi K3's SiTU: tanh soft-caps the gate at `beta`, and the second half at `linear_beta` if given.
 
     Examples:
