@@ -25,6 +25,7 @@ from rope_kernels.ops.fused import FusedRoPEForward
 from rope_kernels.ops.latent import LatentRoPEForward
 from rope_kernels.ops.latent.cache import latent_cache
 from rope_kernels.ops.projection import ProjectionForward
+from rope_kernels.ops.projection.function import project
 from rope_kernels.ops.rope import RoPEForward
 from rope_kernels.ops.rope.function import rotary_embedding
 from rope_kernels.ops.tail import TailRoPEForward
@@ -74,6 +75,7 @@ __all__ = [
     "grid_positions",
     "latent_cache",
     "mul_and_silu",
+    "project",
     "relu_squared",
     "rotary_embedding",
     "silu_and_mul",

@@ -2,9 +2,11 @@
 
 import pkgutil
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+
+T = TypeVar("T")
 
 
 def _find(path: str) -> Any:
@@ -84,7 +86,7 @@ def is_in_dual_level() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
-def constant_when_traced(function: Callable[..., str]) -> Callable[..., str]:
+def constant_when_traced(function: Callable[..., T]) -> Callable[..., T]:
     """`torch.compiler.assume_constant_result`, without importing Dynamo along with this package."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function

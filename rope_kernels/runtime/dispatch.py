@@ -89,7 +89,7 @@ class Function:
             if binding is None:
                 return None
             bound.append((binding, _reference_op(binding)))
-            device = _common_device(views)
+            device = common_device(views)
             require_separate(views, self.outputs)
             return _launch(binding, views, device)
 
@@ -169,7 +169,7 @@ def _run_in_torch(binding: Binding, op: Forward, tensors: Tensors, reason: str) 
                 tensors[out].copy_(arranged[out].view(tensors[out].shape))
 
 
-def _common_device(views: Mapping[str, View]) -> torch.device:
+def common_device(views: Mapping[str, View]) -> torch.device:
     first, *others = views.values()
     for view in others:
         if view.device != first.device:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, cached_property
 from types import MappingProxyType
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 import torch
@@ -29,6 +29,8 @@ from rope_kernels.runtime.launcher import Launcher
 from rope_kernels.runtime.plan import Launch, Plans, Tensors
 from rope_kernels.spec import Spec, Tiling
 from rope_kernels.torch_private import mark_written
+
+Op = TypeVar("Op", bound="Forward")
 
 # The name under which an op that builds a table declares it.
 OWN_TABLE = "the op's table"
@@ -305,13 +307,18 @@ def _traced(kind: str, backend: Backend, options: str) -> Callable[[dict[str, An
         if device not in ops:
             wanted = tracing.target(_traced, kind, backend, options), device
             live = next((op for op in list(_prepared.values()) if (op._target, op._device) == wanted), None)
-            ops[device] = live or _prepare_outside_pools(resolve(kind)(**restore(options)), device, backend)
+            ops[device] = live or prepare_outside_pools(resolve(kind)(**restore(options)), device, backend)
         ops[device]._execute(tensors, None, in_graph=True)
 
     return run
 
 
-def _prepare_outside_pools(op: Forward, device: torch.device, backend: Backend) -> Forward:
+def prepared_op(target: str) -> Forward:
+    """A live op with this `_target`. All such ops are equal."""
+    return next(op for op in list(_prepared.values()) if op._target == target)
+
+
+def prepare_outside_pools(op: Op, device: torch.device, backend: Backend | None = None) -> Op:
     """Prepare on another thread. While a CUDA graph warms up, this one allocates from that graph's pool."""
     if devices.is_capturing(device):  # only this thread can tell, and refuse to build a table
         return op.prepare(device, backend=backend)

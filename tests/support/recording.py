@@ -8,9 +8,16 @@ from types import SimpleNamespace
 
 import torch
 
+from rope_kernels.ops.projection import function
 from rope_kernels.runtime import compiler, devices, dispatch, driver, forward, launcher, tracing
 
 SM_COUNT = 132
+
+
+def forget_projections(monkeypatch):
+    """`rk.project` prepares its ops anew in this test."""
+    monkeypatch.setattr(function, "_projector", functools.cache(function.Projector))
+    monkeypatch.setattr(function, "_projectors", type(function._projectors)())
 
 
 def record_launches(monkeypatch):
@@ -42,6 +49,7 @@ def record_launches(monkeypatch):
     monkeypatch.setattr(dispatch, "KERNEL_DEVICES", ("cpu",))
     monkeypatch.setattr(dispatch, "_ops", {})
     monkeypatch.setattr(dispatch, "_plans", {})
+    forget_projections(monkeypatch)
     monkeypatch.setattr(forward, "_prepared", {})
     monkeypatch.setattr(tracing, "_callee", functools.cache(tracing._callee.__wrapped__))
     return launches
