@@ -7,6 +7,7 @@ from rope_kernels.ops.activation import ActivationForward
 from rope_kernels.ops.activation.custom import activation
 from rope_kernels.ops.activation.function import (
     fatrelu_and_mul,
+    gelu,
     gelu_and_mul,
     gelu_fast,
     gelu_new,
@@ -67,6 +68,7 @@ __all__ = [
     "activation",
     "apply_rotary_pos_emb",
     "fatrelu_and_mul",
+    "gelu",
     "gelu_and_mul",
     "gelu_fast",
     "gelu_new",

@@ -66,6 +66,10 @@ def quantize(x, scale, dtype=torch.float8_e4m3fn):
     return (x.float() / by_head(scale, x.shape[1])).clamp(-largest, largest).to(dtype)
 
 
+def _gelu(x):
+    return 0.5 * x * (1 + (x / math.sqrt(2)).erf())
+
+
 def _gelu_tanh(x):
     return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
 
@@ -83,7 +87,7 @@ def _situ(g, u, beta=1.0, linear_beta=None):
 GATED = {
     "silu_and_mul": lambda g, u: (g * g.sigmoid(), u),
     "mul_and_silu": lambda g, u: (u * u.sigmoid(), g),
-    "gelu_and_mul": lambda g, u: (0.5 * g * (1 + (g / math.sqrt(2)).erf()), u),
+    "gelu_and_mul": lambda g, u: (_gelu(g), u),
     "gelu_tanh_and_mul": lambda g, u: (_gelu_tanh(g), u),
     "fatrelu_and_mul": lambda g, u, threshold=0.0: (torch.where(g > threshold, g, 0.0), u),
     "silu_and_mul_with_clamp": _clamped,
@@ -92,6 +96,7 @@ GATED = {
     "situ_and_mul": _situ,
 }
 PLAIN = {
+    "gelu": _gelu,
     "gelu_new": _gelu_tanh,
     "gelu_fast": _gelu_tanh,
     "gelu_quick": lambda x: x * (1.702 * x).sigmoid(),

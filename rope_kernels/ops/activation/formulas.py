@@ -37,7 +37,7 @@ def mul_and_silu(m: Math, g: Value, u: Value) -> Factors:
 
 @built_in
 def gelu_and_mul(m: Math, g: Value, u: Value) -> Factors:
-    return g * m.normal_cdf(g), u
+    return gelu(m, g), u
 
 
 @built_in
@@ -74,6 +74,11 @@ def situ_and_mul(m: Math, g: Value, u: Value, *, beta: float = 1.0, linear_beta:
     if linear_beta in (None, 0, -1):  # vLLM's spellings of none
         return gate, u
     return gate, _soft_cap(m, u, positive("linear_beta", linear_beta))
+
+
+@built_in
+def gelu(m: Math, x: Value) -> Value:
+    return x * m.normal_cdf(x)
 
 
 @built_in

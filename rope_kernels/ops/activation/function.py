@@ -143,6 +143,17 @@ def situ_and_mul(
 
 
 @may_quantize
+def gelu(x: Tensor, *, out: Tensor | None = None, pdl: bool = True, **more: Unpack[QuantizeOptions]) -> Any:
+    """GELU by erf, as `torch.nn.GELU()` is.
+
+    Examples:
+        >>> rk.gelu(torch.randn(3, 16)).shape
+        torch.Size([3, 16])
+    """
+    return activate(x, None, out, False, ("gelu", False, pdl), more)
+
+
+@may_quantize
 def gelu_new(x: Tensor, *, out: Tensor | None = None, pdl: bool = True, **more: Unpack[QuantizeOptions]) -> Any:
     """GELU by tanh.
 

@@ -32,13 +32,14 @@ class ActivationForward(Forward):
     |---|---|---|
     | `silu_and_mul` | | gσ(g)·u |
     | `mul_and_silu` | | g·uσ(u) |
-    | `gelu_and_mul` | | ½g(1 + erf(g/√2))·u |
+    | `gelu_and_mul` | | `gelu`(g)·u |
     | `gelu_tanh_and_mul` | | `gelu_new`(g)·u |
     | `fatrelu_and_mul` | `threshold=0.0` | (g if g > threshold else 0)·u |
     | `silu_and_mul_with_clamp` | `limit`, `alpha=1.0`, `beta=0.0` | hσ(alpha·h)·(clamp(u, ±limit) + beta) |
     | `swigluoai_and_mul` | `alpha=1.702`, `limit=7.0` | The same with beta = 1, but g and u alternate, g first |
     | `swiglustep_and_mul` | `limit=7.0` | min(gσ(g), limit)·clamp(u, ±limit) |
     | `situ_and_mul` | `beta=1.0`, `linear_beta=None` | beta·tanh(g/beta)·σ(g)·(u, capped likewise by linear_beta) |
+    | `gelu` | | ½x(1 + erf(x/√2)) |
     | `gelu_new`, `gelu_fast` | | ½x(1 + tanh(√(2/π)(x + 0.044715x³))) |
     | `gelu_quick` | | xσ(1.702x) |
     | `relu_squared` | | max(x, 0)² |

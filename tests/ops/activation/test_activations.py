@@ -21,7 +21,7 @@ every_activation = pytest.mark.parametrize(("name", "parameters"), oracle.ACTIVA
 ZERO_AT_MINUS_INFINITY = ["fatrelu_and_mul", "situ_and_mul", "relu_squared"]
 NAN_AT_MINUS_INFINITY = [
     "silu_and_mul", "mul_and_silu", "gelu_and_mul", "gelu_tanh_and_mul", "silu_and_mul_with_clamp",
-    "swigluoai_and_mul", "swiglustep_and_mul", "gelu_new", "gelu_fast", "gelu_quick",
+    "swigluoai_and_mul", "swiglustep_and_mul", "gelu", "gelu_new", "gelu_fast", "gelu_quick",
 ]  # fmt: skip
 
 

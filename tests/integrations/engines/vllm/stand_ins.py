@@ -91,7 +91,7 @@ def _define_kernels():
     _kernel("fused_qk_norm_rope", lambda *_: None)
     for name in ("silu_and_mul_quant", "silu_and_mul_per_block_quant", "persistent_masked_m_silu_mul_quant"):
         _kernel(name, lambda *_: None)
-    for name in {*oracle.GATED, *oracle.PLAIN} - {"swiglustep_and_mul"}:
+    for name in {*oracle.GATED, *oracle.PLAIN} - {"swiglustep_and_mul", "gelu"}:  # vLLM has no such ops
         _kernel(name, _activation(name))
     for library, kernels in (("_C", mla_stand_ins.KERNELS), ("_C_cache_ops", mla_stand_ins.CACHE_KERNELS)):
         for name, kernel in kernels.items():
