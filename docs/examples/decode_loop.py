@@ -1,95 +1,133 @@
-"""A decode loop over one attention layer: a CUDA graph for each padded batch size, and a paged cache."""
+"""Greedy decoding of a real Llama, with fused projections, a paged cache and a CUDA graph.
 
+Run it with `python`, or with `torchrun --nproc-per-node 3` for tensor parallelism.
+"""
+
+import os
 from collections.abc import Callable
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM
 
 import rope_kernels as rk
 
-Q_HEADS, KV_HEADS, HEAD_DIM = 8, 2, 128
-PAGE_SIZE, PAGES_PER_SEQUENCE, MAX_BATCH = 4, 4, 4
-MAX_LENGTH = PAGE_SIZE * PAGES_PER_SEQUENCE
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTIONS = ["What is the capital of France?", "Write a Python function that adds two numbers."]
+PAGE_SIZE = 16
 
 
-class Decoder:
-    def __init__(self, device: str) -> None:
-        self.op = rk.FusedRoPEForward(
-            num_heads=Q_HEADS,
-            num_kv_heads=KV_HEADS,
-            head_dim=HEAD_DIM,
-            frequencies=rk.Frequencies(1e6),
-            max_positions=MAX_LENGTH,
-            cache_dtype=torch.bfloat16,
-        ).prepare(device)
-        values = {"dtype": torch.bfloat16, "device": device}
-        self.weight = 1 + torch.randn(HEAD_DIM, **values) / 8
-        self.cache = torch.zeros(2, MAX_BATCH * PAGES_PER_SEQUENCE, PAGE_SIZE, KV_HEADS, HEAD_DIM, **values)
-        # A graph reads and writes fixed addresses, so each step copies its inputs into these.
-        self.qkv = torch.zeros(MAX_BATCH, Q_HEADS + 2 * KV_HEADS, HEAD_DIM, **values)
-        self.positions, self.slots = torch.full((2, MAX_BATCH), -1, device=device)
-        self.pages = torch.zeros(MAX_BATCH, PAGES_PER_SEQUENCE, dtype=torch.int64, device=device)
-        self.attended = torch.zeros(MAX_BATCH, Q_HEADS, HEAD_DIM, **values)
-        self.steps = {batch: self.capture(batch) for batch in (1, 2, MAX_BATCH)}
+class Llama:
+    """One rank's share of a model, with a cache of `pages` pages."""
 
-    def forward(self, batch: int) -> None:
-        q, k, v = self.qkv[:batch].split([Q_HEADS, KV_HEADS, KV_HEADS], dim=1)
-        positions, slots, (k_cache, v_cache) = self.positions[:batch], self.slots[:batch], self.cache
-        self.op.execute(
-            q, k, v, positions=positions, q_out=q, q_weight=self.weight, k_weight=self.weight,
-            k_cache=k_cache, v_cache=v_cache, slots=slots,
-        )  # fmt: skip
-        # An engine has a paged attention kernel here.
-        keys, values = self.cache[:, self.pages[:batch]].flatten(2, 3).transpose(2, 3)
-        seen = torch.arange(MAX_LENGTH, device=q.device) <= positions.clamp(min=0)[:, None, None, None]
-        self.attended[:batch] = scaled_dot_product_attention(q[:, :, None], keys, values, seen, enable_gqa=True)[
-            :, :, 0
-        ]
+    def __init__(self, model: LlamaForCausalLM, pages: int) -> None:
+        self.model, config, dtype = model, model.config, model.dtype
+        rank, self.ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.prologue = rk.FusedRoPEForward.from_config(config, tp_size=self.ranks, dtype=dtype, cache_dtype=dtype)
+        self.silu = rk.ActivationForward("silu_and_mul", width=config.intermediate_size // self.ranks, dtype=dtype)
 
-    def capture(self, batch: int) -> Callable[[], None]:
-        if not self.qkv.is_cuda:
-            return lambda: self.forward(batch)
-        self.forward(batch)  # torch's attention needs a warm-up before a capture, though the op does not
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            self.forward(batch)
-        return graph.replay
+        def shard(linear: torch.nn.Linear, axis: int = 0, parts: int = self.ranks) -> Tensor:
+            return linear.weight.chunk(parts, axis)[rank * parts // self.ranks]
 
-    def step(self, qkv: Tensor, position: int, pages: Tensor) -> Tensor:
-        """One token of each live sequence. The padding rows keep position and slot -1, so they cache nothing."""
-        live = len(qkv)
-        self.positions.fill_(-1)
-        self.slots.fill_(-1)
-        self.qkv[:live], self.pages[:live], self.positions[:live] = qkv, pages, position
-        self.slots[:live] = pages[:, position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
-        self.steps[min(batch for batch in self.steps if batch >= live)]()
-        return self.attended[:live].clone()
+        kv_parts = min(self.ranks, config.num_key_value_heads)  # past that, ranks have copies of a head
+        self.weights = []
+        for layer in model.model.layers:
+            attention, mlp = layer.self_attn, layer.mlp
+            k, v = shard(attention.k_proj, parts=kv_parts), shard(attention.v_proj, parts=kv_parts)
+            qkv = torch.cat([shard(attention.q_proj), k, v])
+            gate_up = torch.cat([shard(mlp.gate_proj), shard(mlp.up_proj)])
+            self.weights.append((qkv, shard(attention.o_proj, axis=1), gate_up, shard(mlp.down_proj, axis=1)))
+        page = PAGE_SIZE, self.prologue.options["num_kv_heads"], self.prologue.options["head_dim"]
+        self.caches = torch.zeros(len(self.weights), 2, pages, *page, dtype=dtype, device=model.device)
+
+    def __call__(self, tokens: Tensor, positions: Tensor, pages: Tensor) -> Tensor:
+        """Each token's logits. `pages` has a row a token: its sequence's pages. Position -1 is padding."""
+        places = positions.clamp(min=0)
+        slots = pages.gather(1, places[:, None] // PAGE_SIZE)[:, 0] * PAGE_SIZE + places % PAGE_SIZE
+        slots = slots.masked_fill(positions < 0, -1)
+        x = self.model.model.embed_tokens(tokens)
+        for layer, weights, cache in zip(self.model.model.layers, self.weights, self.caches, strict=True):
+            qkv, output, gate_up, down = weights
+            # At decode each projection is one launch. This one also rotates Q and K, and caches K and V.
+            q = rk.project(
+                layer.input_layernorm(x), qkv, then=self.prologue,
+                positions=positions, slots=slots, k_cache=cache[0], v_cache=cache[1],
+            )  # fmt: skip
+            x = x + self.summed(rk.project(attend(q, cache, places, pages), output))
+            hidden = rk.project(layer.post_attention_layernorm(x), gate_up, then=self.silu)
+            x = x + self.summed(rk.project(hidden, down))
+        return rk.project(self.model.model.norm(x), self.model.lm_head.weight)
+
+    def summed(self, x: Tensor) -> Tensor:
+        if self.ranks > 1:
+            dist.all_reduce(x)
+        return x
 
 
-def whole_sequence(decoder: Decoder, qkv: Tensor) -> Tensor:
-    """Causal attention over one sequence in plain FP32 PyTorch, with no cache."""
-    q, k, v = qkv.float().transpose(0, 1).split([Q_HEADS, KV_HEADS, KV_HEADS])
-    cos, sin = (half.repeat(1, 2) for half in decoder.op.table[: len(qkv)].chunk(2, dim=1))
-    q, k = (torch.rms_norm(x, [HEAD_DIM], decoder.weight.float(), 1e-6) for x in (q, k))
-    q, k = (x * cos + torch.cat([-x[..., HEAD_DIM // 2 :], x[..., : HEAD_DIM // 2]], dim=-1) * sin for x in (q, k))
-    return scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(0, 1)
+def attend(q: Tensor, cache: Tensor, positions: Tensor, pages: Tensor) -> Tensor:
+    """Causal attention over the cache, in plain PyTorch. An engine has a paged attention kernel here."""
+    keys, values = cache[:, pages].flatten(2, 3).transpose(2, 3)
+    seen = torch.arange(keys.shape[2], device=q.device) <= positions[:, None, None, None]
+    return scaled_dot_product_attention(q[:, :, None], keys, values, seen, enable_gqa=True).flatten(1)
 
 
-def main(device: str) -> float:
-    decoder, lengths = Decoder(device), [16, 11, 7, 3]
-    qkv = torch.randn(MAX_BATCH, MAX_LENGTH, Q_HEADS + 2 * KV_HEADS, HEAD_DIM, dtype=torch.bfloat16, device=device)
-    pages = torch.randperm(MAX_BATCH * PAGES_PER_SEQUENCE, device=device).view(MAX_BATCH, -1)
-    decoded = torch.zeros(MAX_BATCH, MAX_LENGTH, Q_HEADS, HEAD_DIM, device=device)
-    for position in range(MAX_LENGTH):
-        live = sum(length > position for length in lengths)
-        decoded[:live, position] = decoder.step(qkv[:live, position], position, pages[:live])
-    expected = torch.cat([whole_sequence(decoder, qkv[row, :length]) for row, length in enumerate(lengths)])
-    actual = torch.cat([decoded[row, :length] for row, length in enumerate(lengths)])
-    error = ((actual - expected).norm() / expected.norm()).item()
-    print(f"decoded {sum(lengths)} tokens: relative error {error:.4f} against uncached FP32 attention")
-    return error
+def graphed(llama: Llama, *inputs: Tensor) -> Callable[[], Tensor]:
+    """A step on what those tensors then hold. On a GPU it is a CUDA graph."""
+    if not inputs[0].is_cuda:
+        return lambda: llama(*inputs)
+    llama(*inputs)  # torch's attention needs a warm-up at this batch size
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        logits = llama(*inputs)
+    return lambda: graph.replay() or logits.clone()
+
+
+@torch.inference_mode()
+def generate(model: LlamaForCausalLM, prompts: list[list[int]], max_new_tokens: int) -> list[Tensor]:
+    """For each prompt, the logits of its new tokens. The tokens are their argmax."""
+    device, lengths = model.device, torch.tensor([len(prompt) for prompt in prompts], device=model.device)
+    pages_each = (int(lengths.max()) + max_new_tokens) // PAGE_SIZE + 1
+    llama = Llama(model, len(prompts) * pages_each)
+    pages = torch.randperm(len(prompts) * pages_each, device=device).view(len(prompts), -1)  # any order will do
+
+    # Prefill takes all the prompts' tokens as one batch, through the same code.
+    tokens = torch.tensor([token for prompt in prompts for token in prompt], device=device)
+    positions = torch.cat([torch.arange(len(prompt), device=device) for prompt in prompts])
+    logits = llama(tokens, positions, pages.repeat_interleave(lengths, dim=0))[lengths.cumsum(0) - 1]
+
+    # A graph reads fixed addresses, so the loop updates these in place.
+    tokens, positions = logits.argmax(dim=1), lengths.clone()
+    step, steps, counts = graphed(llama, tokens, positions, pages), [logits], torch.ones_like(lengths)
+    for _ in range(max_new_tokens - 1):
+        positions.masked_fill_(tokens == model.config.eos_token_id, -1)  # a finished sequence stays, as padding
+        live = positions >= 0
+        if not live.any():
+            break
+        steps.append(step())
+        tokens.copy_(steps[-1].argmax(dim=1))
+        positions += live
+        counts += live
+    return [each[:count] for each, count in zip(torch.stack(steps, dim=1), counts.tolist(), strict=True)]
+
+
+def main(device: str, dtype: torch.dtype = torch.bfloat16) -> list[str]:
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype).to(device)
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
+    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=True)["input_ids"]
+    return [tokenizer.decode(logits.argmax(dim=1)) for logits in generate(model, prompts, max_new_tokens=32)]
 
 
 if __name__ == "__main__":
-    main("cuda" if torch.cuda.is_available() else "cpu")
+    rank, has_gpu = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.is_available()
+    if has_gpu:
+        torch.cuda.set_device(rank)
+    if dist.is_torchelastic_launched():
+        dist.init_process_group()
+    answers = main("cuda" if has_gpu else "cpu")
+    if rank == 0:
+        print(*answers, sep="\n\n")
+    if dist.is_initialized():
+        dist.destroy_process_group()
