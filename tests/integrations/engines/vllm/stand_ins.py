@@ -4,6 +4,7 @@ Import this before vLLM.
 """
 
 import importlib.util
+import math
 import mmap
 import os
 import re
@@ -81,6 +82,34 @@ def _quantize(out, x, scale, group_shape=None):
     out.copy_(formulas.quantize(x.reshape(len(x), scale.numel(), -1), scale, out.dtype).view(out.shape))
 
 
+def _fused_qk_norm_rope(
+    qkv, q_heads, k_heads, v_heads, head_dim, eps, q_weight, k_weight, table, is_neox, positions, *_
+):
+    q, k, _ = qkv.view(len(qkv), -1, head_dim).split([q_heads, k_heads, v_heads], dim=1)
+    for x, weight in ((q, q_weight), (k, k_weight)):
+        x.copy_(formulas.rope(oracle.rms_norm(x, eps, weight), positions, table, head_dim, is_neox))
+
+
+def _silu_and_mul_quant(out, x, scale):
+    _activation("silu_and_mul")(y := x.new_empty(out.shape), x)
+    _quantize(out, y, scale)
+
+
+def _silu_and_mul_per_block_quant(out, x, scales, group, scale_bound=None, transposed=False):
+    """FP8 or INT8. The strides of `scales` say whether they are transposed."""
+    groups = oracle.activate("silu_and_mul", x).float().unflatten(1, (-1, group))
+    is_fp8 = out.dtype.is_floating_point
+    limit = torch.finfo(out.dtype).max if is_fp8 else 127
+    floor = 1 / (limit * 512) if is_fp8 else torch.finfo(torch.float32).eps
+    scales.copy_((groups.abs().amax(dim=2) / limit).clamp(max=math.inf if scale_bound is None else scale_bound))
+    codes = (groups / scales.clamp_(min=floor)[..., None]).clamp(-limit, limit).flatten(1)
+    out.copy_(codes if is_fp8 else codes.round())
+
+
+def _masked_silu_mul_quant(*_):
+    raise NotImplementedError("persistent_masked_m_silu_mul_quant has no stand-in, since no test leaves it to vLLM")
+
+
 def _define_kernels():
     _kernel("rotary_embedding", _rotary_embedding)
     _kernel("rotary_embedding_out", _rotary_embedding_out)
@@ -88,9 +117,10 @@ def _define_kernels():
     _kernel("fused_add_rms_norm", _fused_add_rms_norm)
     _kernel("static_scaled_fp8_quant", _quantize)
     _kernel("reshape_and_cache_flash", _write_cache, "_C_cache_ops")
-    _kernel("fused_qk_norm_rope", lambda *_: None)
-    for name in ("silu_and_mul_quant", "silu_and_mul_per_block_quant", "persistent_masked_m_silu_mul_quant"):
-        _kernel(name, lambda *_: None)
+    _kernel("fused_qk_norm_rope", _fused_qk_norm_rope)
+    _kernel("silu_and_mul_quant", _silu_and_mul_quant)
+    _kernel("silu_and_mul_per_block_quant", _silu_and_mul_per_block_quant)
+    _kernel("persistent_masked_m_silu_mul_quant", _masked_silu_mul_quant)
     for name in {*oracle.GATED, *oracle.PLAIN} - {"swiglustep_and_mul", "gelu"}:  # vLLM has no such ops
         _kernel(name, _activation(name))
     for library, kernels in (("_C", mla_stand_ins.KERNELS), ("_C_cache_ops", mla_stand_ins.CACHE_KERNELS)):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from rope_kernels.integrations.engines.hooks import Swap
 from rope_kernels.integrations.engines.releases import EngineChanged
 from rope_kernels.integrations.vllm import report, wrapping
 from tests.integrations.engines import formulas, models
@@ -199,11 +200,13 @@ def test_ernies_axes_are_left_alone(eager, ours):
     assert not ours
 
 
-def test_norm_and_rope_on_packed_qkv(eager, ours, theirs):
+@pytest.mark.parametrize("suspended", [False, True], ids=["ours", "theirs"])
+def test_norm_and_rope_on_packed_qkv(suspended, eager, monkeypatch, ours, theirs):
+    monkeypatch.setattr(Swap, "suspended", suspended)
     qkv, weights, table = torch.randn(TOKENS, 8, 64), torch.rand(2, 64), torch.rand(256, 64)
     (q, k, _), snapshot = qkv.split([4, 2, 2], dim=1), Snapshot(qkv)
     ops.fused_qk_norm_rope(qkv.flatten(1), 4, 2, 2, 64, 0.01, *weights, table, True, POSITIONS)
-    assert (ours, theirs) == ({"fused": 1}, {})
+    assert (ours, theirs) == (({}, {"fused_qk_norm_rope": 1}) if suspended else ({"fused": 1}, {}))
     normed = [oracle.rms_norm(snapshot.before(x), 0.01, weight) for x, weight in zip((q, k), weights, strict=True)]
     assert_rotated((q, k), normed, POSITIONS, table, 64)
     snapshot.assert_unchanged(but=[q, k])

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import rope_kernels as rk
+from rope_kernels.integrations.engines.hooks import Swap
 from tests.integrations.engines.vllm import stand_ins  # noqa: F401
-from tests.support import quantized_oracle
+from tests.support import oracle, quantized_oracle
 from tests.support.quantized_oracle import assert_quantized
 
 # isort: split
@@ -30,10 +31,12 @@ def fused(x, key, monkeypatch, **linear):
 
 
 @pytest.mark.parametrize("leading", [(6,), (2, 3)])
-def test_a_static_scale(leading, monkeypatch, ours, theirs):
+@pytest.mark.parametrize("suspended", [False, True], ids=["ours", "theirs"])
+def test_a_static_scale(leading, suspended, monkeypatch, ours, theirs):
+    monkeypatch.setattr(Swap, "suspended", suspended)
     x, scale = torch.randn(*leading, 96), torch.tensor(0.02, dtype=torch.float32)
     result = fused(x, quant_utils.kFp8StaticTensorSym, monkeypatch, input_scale=scale)
-    assert (ours, theirs) == ({"activation": 1}, {})
+    assert (ours, theirs) == (({}, {"silu_and_mul_quant": 1}) if suspended else ({"activation": 1}, {}))
     expected = quantized_oracle.quantize(rk.StaticFP8(), SiluAndMul.forward_native(x).view(6, 48), scale)
     quantized_oracle.assert_codes(rk.StaticFP8(), result.data.view(6, 48), expected)
 
@@ -57,8 +60,12 @@ def test_groups_for_the_triton_experts(ours, theirs):
 
 @pytest.mark.parametrize(("dtype", "bound"), [(torch.int8, None), (torch.float8_e4m3fn, 0.5)])
 def test_what_no_format_has_is_left_to_vllm(dtype, bound, ours, theirs):
-    ops.silu_and_mul_per_block_quant(torch.randn(7, 512), 128, dtype, bound and torch.tensor(bound))
+    x = torch.randn(7, 512)
+    codes, scales = ops.silu_and_mul_per_block_quant(x, 128, dtype, bound and torch.tensor(bound))
     assert (ours, theirs) == ({}, {"silu_and_mul_per_block_quant": 1})
+    y, steps = oracle.activate("silu_and_mul", x), scales.double().repeat_interleave(128, dim=1)
+    rounding = steps / 2 if dtype is torch.int8 else y.abs() / 16 + steps / 1024
+    assert ((codes.double() * steps - y).abs() <= rounding + 1e-6).all()
 
 
 @pytest.mark.parametrize(
