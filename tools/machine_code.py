@@ -6,7 +6,10 @@ import io
 
 from elftools.elf.elffile import ELFFile
 
+from tests.ops.projection.geometries import BRANCHES, LONG, MODELS
 from tests.support.geometries import COMPILED
+
+GEOMETRIES = COMPILED | {f"projection-{name}": geometry for name, geometry in (MODELS | BRANCHES | LONG).items()}
 
 
 def fingerprint(cubin: bytes) -> str:
@@ -21,7 +24,7 @@ def main() -> None:
     parser.add_argument("--arch", nargs="+", default=["sm_90a", "sm_100a"])
     parser.add_argument("--filter", default="", metavar="TEXT", help="only geometries whose name contains this")
     options = parser.parse_args()
-    for name, geometry in COMPILED.items():
+    for name, geometry in GEOMETRIES.items():
         for arch in options.arch if options.filter in name else ():
             for variant, artifact in enumerate(geometry.construct().compile(arch)):
                 print(f"{name:<40}{arch:<9}{variant} {fingerprint(artifact.cubin)}", flush=True)
