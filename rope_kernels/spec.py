@@ -16,7 +16,7 @@ Layout = Literal["rows", "columns", "packed", "tiled"]
 TILE_ROWS = 128
 FP32_MANTISSA_BITS = 23
 E4M3_NAN = 0x7F
-# What divides in the place of a caller's scale of 0, since 0 / 0 would be NaN.
+# The divisor that replaces a caller's scale of 0, since 0 / 0 would be NaN.
 LEAST_SCALE = 1e-20
 
 # Index arithmetic is written once for Python integers, their symbols, torch tensors and the DSL's integers.
@@ -44,27 +44,28 @@ class Tiling:
     Attributes:
         vector: Elements in one memory access.
         repeat: Heads that share one read of the angles, or vectors of an activation.
-        capacity: The most threads for each SM that it serves, or None for the tiling of the largest launches.
-        late_release: Release the next kernel once the positions have been asked for, and not straight after the wait.
+        max_threads_per_sm: A launch with more threads than this for each SM gets a later tiling. None is no limit.
+        late_trigger: Trigger the next kernel (PDL) after the loads of the positions, and not straight after the wait.
         threads: The size of a block, or None for the schedule to choose.
-        together: How many blocks of that size an SM must hold. It limits their registers.
-        resident: The most threads for each SM that a launch has, where each loops over the work.
-        tokens: The most tokens that it serves, where every block works on all of them.
-        cluster: The neighbouring blocks that can read each other's shared memory.
+        min_blocks_per_sm: The launch bound of that name, which limits a thread's registers.
+        persistent_threads_per_sm: The size of a persistent grid, whose threads loop over the work.
+        max_tokens: The most tokens that it serves, in a kernel where every block works on all of them.
+        cluster: Blocks in a thread block cluster.
     """
 
     vector: int
     repeat: int = 1
-    capacity: int | None = None
-    late_release: bool = False
+    max_threads_per_sm: int | None = None
+    late_trigger: bool = False
     threads: int | None = None
-    together: int | None = None
-    resident: int | None = None
-    tokens: int | None = None
+    min_blocks_per_sm: int | None = None
+    persistent_threads_per_sm: int | None = None
+    max_tokens: int | None = None
     cluster: int = 1
 
     def serves(self, tokens: int, threads: int, sm_count: int) -> bool:
-        return tokens <= (self.tokens or tokens) and (self.capacity is None or threads <= self.capacity * sm_count)
+        limit = self.max_threads_per_sm
+        return tokens <= (self.max_tokens or tokens) and (limit is None or threads <= limit * sm_count)
 
 
 class Tiles(Protocol):
@@ -88,7 +89,7 @@ class Spec(ABC):
 
     @abstractmethod
     def tilings(self) -> tuple[Tiling, ...]:
-        """Those that `prepare` compiles, from the one for the smallest launches to the one for the largest."""
+        """The tilings that `prepare` compiles, in order of the size of the launches that they serve."""
 
     @abstractmethod
     def tiles(self, tiling: Tiling) -> Tiles: ...
@@ -111,7 +112,7 @@ class Spec(ABC):
 
 @dataclass(frozen=True)
 class Rotation:
-    """Which channels of a head turn, how they pair up, and in which order the products round."""
+    """Which channels of a head rotate, how they pair up, and in which order the products round."""
 
     head_dim: int
     rotary_dim: int
@@ -137,8 +138,8 @@ class Angles:
     Attributes:
         storage: A row holds cosines then sines, or complex numbers. Or cosines and sines are two tensors, with a
             column for each pair or for each channel.
-        routing: The row is the token's own, or its position's, or that of one of several position axes.
-        sections: For several axes, how many pairs each one turns.
+        routing: What picks the table's row: the token's index, its position, or one of several position axes.
+        sections: For several axes, how many pairs each one rotates.
     """
 
     dtype: DType
@@ -189,11 +190,11 @@ class Norm:
 
 
 class Quantizer(NamedTuple):
-    """A format, as the kernels and the checks read it.
+    """A quantization format, as the kernels and the checks read it.
 
     Attributes:
         group: The values that share a scale, or None for a whole row.
-        floor: The least that a group's largest magnitude counts as.
+        floor: The lower bound on a group's amax.
         as_bytes: The call has uint8 scales, where the format's own are FP32 powers of two.
     """
 
@@ -210,7 +211,7 @@ class Quantizer(NamedTuple):
 
     @property
     def limit(self) -> float:
-        """What the largest code stands for."""
+        """The value of the largest code."""
         return 6.0 if self.is_fp4 else 448.0
 
     @property

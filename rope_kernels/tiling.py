@@ -23,12 +23,12 @@ class HeadTiles:
     """Tiles of Q, K and V.
 
     A head is cut into chunks of one vector. A cell is the one or two chunks that hold whole pairs, or as many
-    chunks that do not rotate. `lanes` neighbouring threads share a head's cells, in each of `repeat` heads.
+    NoPE chunks, which do not rotate. `lanes` neighbouring threads share a head's cells, in each of `repeat` heads.
 
     Args:
         heads: How many each tensor has.
-        whole_head: Whether the channels that do not rotate are visited too.
-        summed: Whether a head's threads add up its squares.
+        whole_head: Whether the NoPE channels are visited too.
+        has_norm: Whether a head's threads add up its squares.
         lanes: The threads of a head, if they are fixed.
     """
 
@@ -40,7 +40,7 @@ class HeadTiles:
         heads: Sequence[int],
         *,
         whole_head: bool,
-        summed: bool = False,
+        has_norm: bool = False,
         lanes: int | None = None,
     ) -> None:
         self.rotation, self.heads, self.access = rotation, heads, spec.access
@@ -48,11 +48,11 @@ class HeadTiles:
         self.chunks_per_cell = 1 if rotation.interleaved and self.vector > 1 else 2
         self.cell_size = self.chunks_per_cell * self.vector
         self.rotating_cells = rotation.rotary_dim // self.cell_size
-        self.still_chunks = (rotation.head_dim - rotation.rotary_dim) // self.vector if whole_head else 0
-        self.still_cells = ceil_div(self.still_chunks, self.chunks_per_cell)
-        self.cells = self.rotating_cells + self.still_cells
+        self.nope_chunks = (rotation.head_dim - rotation.rotary_dim) // self.vector if whole_head else 0
+        self.nope_cells = ceil_div(self.nope_chunks, self.chunks_per_cell)
+        self.cells = self.rotating_cells + self.nope_cells
         self.lanes = lanes or self.cells
-        if summed:  # by shuffles, so the lanes are a power of two within one warp
+        if has_norm:  # it sums by shuffles, so the lanes are a power of two within one warp
             self.lanes = min(WARP, 1 << (self.cells - 1).bit_length())
         self.cells_per_lane = ceil_div(self.cells, self.lanes)
         self.groups = [ceil_div(count, self.repeat) for count in heads]
@@ -87,11 +87,11 @@ class HeadTiles:
         chunks = []
         for part in range(self.chunks_per_cell):
             channel, exists = rotation.rotary_offset + cell * step + part * gap, rotates
-            if self.still_chunks:
-                still = cell - self.rotating_cells + part * self.still_cells
-                outside = still * self.vector + (still * self.vector >= rotation.rotary_offset) * rotation.rotary_dim
-                channel = outside if rotates is False else outside + rotates * (channel - outside)
-                cells = self.rotating_cells + min(self.still_cells, self.still_chunks - part * self.still_cells)
+            if self.nope_chunks:
+                nope = cell - self.rotating_cells + part * self.nope_cells
+                nope_channel = nope * self.vector + (nope * self.vector >= rotation.rotary_offset) * rotation.rotary_dim
+                channel = nope_channel if rotates is False else nope_channel + rotates * (channel - nope_channel)
+                cells = self.rotating_cells + min(self.nope_cells, self.nope_chunks - part * self.nope_cells)
                 exists = cells == self.lanes * self.cells_per_lane or cell < cells
             chunks.append((channel, exists))
         return chunks

@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 from cutlass import Float32, Int64, Uint32
 
 from rope_kernels.dsl.fragments import Fragment, floats, fragment
-from rope_kernels.dsl.indices import index_address, read_index, within
+from rope_kernels.dsl.indices import in_bounds, index_address, read_index
 from rope_kernels.dsl.kernel import Thread
 from rope_kernels.dsl.memory import load, offset, prefetch
-from rope_kernels.dsl.pdl import Handshake
-from rope_kernels.dsl.rotation import Turn
-from rope_kernels.dsl.select import Condition, both, pick
+from rope_kernels.dsl.pdl import Pdl
+from rope_kernels.dsl.rotation import CosSin
+from rope_kernels.dsl.select import Condition, all_of, pick
 from rope_kernels.spec import Angles, Index
 from rope_kernels.tiling import HeadTiles
 
-CellAngles = list[Turn]
+CellAngles = list[CosSin]
 
 
 class Source(NamedTuple):
@@ -25,10 +25,10 @@ class Source(NamedTuple):
 
 
 class AngleReader:
-    """Construct it before the PDL wait, and call `read` after the wait and the thread's other loads.
+    """Loads a thread's angles. Construct it before the PDL wait, and call `read` after the thread's other loads.
 
     Attributes:
-        addresses: Those that can be computed before the wait.
+        addresses: The ones that can be computed before the wait.
     """
 
     def __init__(self, angles: Angles, tiles: HeadTiles, arguments: Any, thread: Thread, cells: list[Index]) -> None:
@@ -49,32 +49,31 @@ class AngleReader:
         known = [(address, exists) for parts, exists in self._sources([]) for address, _ in parts]
         self.addresses = [address for address, _ in known]
         for address, exists in known:
-            prefetch(address, both(thread.prefetches, exists))
+            prefetch(address, all_of(thread.prefetches, exists))
 
-    def read(self, handshake: Handshake) -> tuple[Condition, list[CellAngles]]:
-        """Whether the token turns at all, and the angle of each pair of each cell."""
+    def read(self, pdl: Pdl) -> tuple[Condition, list[CellAngles]]:
+        """Whether the token has a position (padding has none), and the angle of each pair of each cell."""
         if not self.tiles.rotating_cells:
-            handshake.release()
+            pdl.trigger()
             return False, [[] for _ in self.cells]
         positions = [read_index(self.arguments.positions, self.token, axis) for axis in range(self.angles.axes)]
         if positions:
-            handshake.release()
+            pdl.trigger()
         self._load(positions)
-        handshake.release()
-        turns = both(*(position >= 0 for position in positions))
-        return turns, [self._unpack(runs) for runs in self.fragments]
+        pdl.trigger()
+        return all_of(*(position >= 0 for position in positions)), [self._unpack(runs) for runs in self.fragments]
 
     def _load(self, positions: list[Int64]) -> None:
         access = max(self.tiles.access, self.angles.dtype.itemsize)
         for parts, exists in self._sources(positions):
             if positions:
-                parts[0][1].fill(float("nan"))  # the cosines of a row past the table, which spoil both of a pair
+                parts[0][1].fill(float("nan"))  # past the table, NaN cosines make both results of a pair NaN
             for address, registers in parts:
                 load(address, registers, access, exists)
 
     def _sources(self, positions: list[Int64]) -> list[Source]:
         angles, table, itemsize = self.angles, self.arguments.table, self.angles.dtype.itemsize
-        inside = [within(position, table.rows) for position in positions]
+        inside = [in_bounds(position, table.rows) for position in positions]
         sources = []
         for cell, runs in zip(self.cells, self.fragments, strict=True):
             for run, registers in zip(self.runs, runs, strict=True):
@@ -82,7 +81,7 @@ class AngleReader:
                 row, exists = self.token, self.tiles.rotates(cell)
                 if positions:
                     row = Uint32(pick(axis, positions))
-                    exists = both(exists, pick(axis, inside))
+                    exists = all_of(exists, pick(axis, inside))
                 tables = [table, self.arguments.sin] if angles.storage == "split" else [table]
                 addresses = [
                     offset(each.address, (row, each.row_stride), (column, self.width * itemsize)) for each in tables
@@ -98,4 +97,4 @@ class AngleReader:
             values = [floats(part) for part in parts]
             cos, sin = (values[0][::2], values[0][1::2]) if self.angles.storage == "complex" else values
             by_pair.update(zip(run, zip(cos, sin, strict=True), strict=True))
-        return [Turn(*by_pair[pair], *by_pair[pair]) for pair in range(self.pairs)]
+        return [CosSin(*by_pair[pair], *by_pair[pair]) for pair in range(self.pairs)]

@@ -4,14 +4,14 @@ from typing import Any
 
 from cutlass import Float32, Int64, Uint32, cute
 
-from rope_kernels.dsl.select import Condition, both, when
+from rope_kernels.dsl.select import Condition, all_of, when
 
 
 class ClusterSum:
-    """For each of `sums`, one over `lanes` neighbouring threads of each of `blocks` blocks.
+    """An all-reduce of `sums` separate sums, each over `lanes` neighbouring threads in each of `blocks` blocks.
 
     It is a balanced tree from left to right, so its bits do not depend on how the threads are divided into blocks.
-    Every thread of the cluster constructs it. Those with a value then call `join`, and later call it once.
+    Every thread of the cluster constructs it. Those with a value call `wait_for_peers`, and later call it once.
     """
 
     def __init__(self, blocks: int, lanes: int, sums: int) -> None:
@@ -23,21 +23,21 @@ class ClusterSum:
             when(cute.arch.thread_idx()[0] == 0, self._start)
             cute.arch.cluster_arrive_relaxed()
 
-    def join(self, is_first: Condition) -> None:
+    def wait_for_peers(self, is_first: Condition) -> None:
         """Wait until the other blocks can receive. One thread of each block is the first."""
         if self.blocks > 1:
             cute.arch.cluster_wait()
             when(is_first, lambda: cute.arch.mbarrier_arrive_and_expect_tx(self.arrivals, 4 * self.blocks * self.sums))
 
     def __call__(self, value: Float32, which: Uint32, lane: Uint32, exists: Condition) -> Float32:
-        """A thread that does not exist is past the last sum, and gets that of `which`."""
+        """The total of sum number `which`. Unless the thread `exists`, it sends nothing to the other blocks."""
         for bit in range(self.lanes.bit_length() - 1):
             value = value + cute.arch.shuffle_sync_bfly(value, 1 << bit)
         if self.blocks == 1:
             return value
         place = self.shared.iterator + which * self.blocks + cute.arch.block_idx_in_cluster()
         for first in range(0, self.blocks, self.lanes):
-            self._send(place, first + lane, value, both(exists, self.blocks >= self.lanes or lane < self.blocks))
+            self._send(place, first + lane, value, all_of(exists, self.blocks >= self.lanes or lane < self.blocks))
         self._receive()
         level = [self.shared[block, which] for block in range(self.blocks)]
         while len(level) > 1:
@@ -58,7 +58,7 @@ class ClusterSum:
         when(condition, lambda: cute.arch.inline_ptx(instructions, read_only_args=operands))
 
     def _receive(self) -> None:
-        """The DSL's wait acquires from this block alone, and the senders are in others.
+        """Wait for every block's values, with cluster scope. The DSL's own wait acquires from this block alone.
 
         The fence covers shared memory only. An acquire of all memory would also empty L1.
         """

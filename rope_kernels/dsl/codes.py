@@ -49,7 +49,7 @@ def e4m3_rounded(values: Sequence[Float32]) -> list[Float32]:
 
 
 def e2m1_codes(values: Sequence[Float32], in_hardware: bool) -> Fragment:
-    """Of four values, or of a multiple of eight."""
+    """The packed FP4 codes of four values, or of a multiple of eight."""
     if in_hardware:
         parts, bits = [_through_e2m1("cvt.u32.u8", *pair) for pair in _pairs(values)], 8
     else:
@@ -73,7 +73,7 @@ def as_bits(value: Float32) -> Uint32:
 
 
 def _e2m1_code(value: Float32) -> Uint32:
-    """The steps are 1/2 up to 2, then 1 up to 4, then 2. Each rule gives the least code within its own range."""
+    """The code, in software. E2M1's steps are 1/2, 1 and 2, and rounding by the right one gives the least code."""
     magnitude, least = cute.math.abs(value), Float32(TO_INTEGER + 7)
     for per_unit, first in ((2.0, 0), (1.0, 2), (0.5, 4)):
         least = cute.arch.fmin(least, fma(magnitude, Float32(per_unit), Float32(TO_INTEGER + first)))
@@ -81,7 +81,7 @@ def _e2m1_code(value: Float32) -> Uint32:
 
 
 def _e2m1_value(value: Float32) -> Float32:
-    """Adds and takes away a power of two whose last bit is worth E2M1's step at this magnitude."""
+    """The nearest E2M1 value, by adding and subtracting a power of two whose last bit is E2M1's step there."""
     magnitude = cute.arch.fmin(cute.math.abs(value), 6.0)
     binade = cute.arch.fmax((as_bits(magnitude) & EXPONENT).bitcast(Float32), 1.0)
     rounded = fma(binade, Float32(-TO_INTEGER / 2), fma(binade, Float32(TO_INTEGER / 2), magnitude))
@@ -89,7 +89,7 @@ def _e2m1_value(value: Float32) -> Float32:
 
 
 def _through_e2m1(instruction: str, first: Float32, second: Float32) -> Uint32:
-    """The codes of a pair fill a byte, and the DSL has no such register, so `instruction` makes a word of it."""
+    """Convert a pair to E2M1, then widen that byte to a word by `instruction`: the DSL has no byte registers."""
     return cute.arch.inline_ptx(
         f"{{ .reg .b8 pair; cvt.rn.satfinite.e2m1x2.f32 pair, {{$r0}}, {{$r1}}; {instruction} {{$w0}}, pair; }}",
         write_only_types=[Uint32],

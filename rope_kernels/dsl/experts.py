@@ -14,7 +14,7 @@ from rope_kernels.arguments import (
     IndicesArg,
     RowsArg,
 )
-from rope_kernels.dsl.indices import counted_words, guess_index, joined
+from rope_kernels.dsl.indices import guess_index, join_words, load_index_words
 from rope_kernels.dsl.kernel import Thread
 from rope_kernels.dsl.memory import offset
 from rope_kernels.dsl.select import when, where
@@ -26,15 +26,15 @@ Work = Callable[[Any, Thread], None]
 
 
 class LiveRows:
-    """Hands out the `per_row` tiles of each live row, each with one expert's tensors.
+    """The tile scheduler of a persistent grid: it hands out the `per_row` tiles of each expert's live rows.
 
-    An item is the next `team` tiles of an expert, and a team is a warp or a whole block. All its threads get an item
-    together, so that they can exchange values, and those past the expert's count are told that they do not exist.
-    Each warp reads the counts for itself, in rounds of an expert a lane.
+    A work item is an expert's next `team_size` tiles, for a team of one warp or one block. All the team's threads take
+    it together, so that they can exchange values. For those past the expert's count, `Thread.exists` is false.
+    Each warp reads the counts for itself, 32 experts a round.
     """
 
-    def __init__(self, arguments: Any, per_row: int, team: int) -> None:
-        self.arguments, self.counts, self.per_row, self.team = arguments, arguments.counts, per_row, team
+    def __init__(self, arguments: Any, per_row: int, team_size: int) -> None:
+        self.arguments, self.counts, self.per_row, self.team_size = arguments, arguments.counts, per_row, team_size
         self.listed = CountedIndicesArg(
             self.counts.address, self.counts.stride, self.counts.experts, self.counts.itemsize
         )
@@ -42,27 +42,27 @@ class LiveRows:
         self.lane = self.thread % WARP
 
     @cute.jit
-    def visit(self, handshake: Any, prefetch: Work, work: Work) -> None:
+    def visit(self, pdl: Any, prefetch: Work, work: Work) -> None:
         blocks, experts = Uint32(cute.arch.grid_dim()[0]), Uint32(self.counts.experts)
-        teams = Uint32(cute.arch.block_dim()[0]) // self.team * blocks
+        teams = Uint32(cute.arch.block_dim()[0]) // self.team_size * blocks
         # An SM takes a warp's item for each of its schedulers, so that a few rows spread over many SMs.
-        mine, together = self.thread // self.team, SCHEDULERS if self.team == WARP else 1
-        item = (mine // together * blocks + Uint32(cute.arch.block_idx()[0])) * together + mine % together
+        team, per_sm = self.thread // self.team_size, SCHEDULERS if self.team_size == WARP else 1
+        item = (team // per_sm * blocks + Uint32(cute.arch.block_idx()[0])) * per_sm + team % per_sm
 
         # The counts are usually older than the previous kernel, so find the first item by a guess of them.
         scanned, ends = Uint32(0), Uint32(0)
-        if const_expr(handshake.enabled):
-            scanned = self._guess()
+        if const_expr(pdl.enabled):
+            scanned = self._guess_counts()
             ends = self._ends(scanned)
             if item < Uint32(cute.arch.shuffle_sync(ends, WARP - 1)):
                 prefetch(*self._find(item, Uint32(0), scanned, ends))
-        handshake.wait(ends, *[word for record in filter(None, self.arguments) for word in record])
+        pdl.wait(ends, *[word for record in filter(None, self.arguments) for word in record])
 
         first = Uint32(0)
-        low, high = counted_words(self.listed, self.lane)
+        low, high = load_index_words(self.listed, self.lane)
         while first < experts:
-            upcoming = counted_words(self.listed, first + WARP + self.lane)
-            rows = self._clamped(joined(low, high, self.counts.itemsize))
+            upcoming = load_index_words(self.listed, first + WARP + self.lane)
+            rows = self._clamped(join_words(low, high, self.counts.itemsize))
             total = Uint32(cute.arch.warp_redux_sync(self._items(rows), "add"))
             if item < total:
                 if cute.arch.vote_any_sync(rows != scanned):
@@ -74,8 +74,8 @@ class LiveRows:
             first += WARP
             low, high = upcoming
 
-    def _guess(self) -> Uint32:
-        """The first round's rows, which may be stale. One warp reads them, since these reads all go to L2."""
+    def _guess_counts(self) -> Uint32:
+        """The first round's counts, read speculatively before the PDL wait. One warp reads, as all reads go to L2."""
         shared = cute.make_tensor(cute.arch.alloc_smem(Uint32, WARP), WARP)
 
         def read() -> None:
@@ -93,17 +93,18 @@ class LiveRows:
         return Uint32(where(count < 0, Int64(0), where(count < most, count, most)))
 
     def _items(self, rows: Uint32) -> Uint32:
-        return (rows * self.per_row + (self.team - 1)) // self.team
+        return (rows * self.per_row + (self.team_size - 1)) // self.team_size
 
     def _ends(self, rows: Uint32) -> Uint32:
-        """The items of this lane's expert and of those before it in the round."""
+        """The inclusive prefix sum of the work items of the round's experts."""
         ends = self._items(rows)
         for bit in range(5):
             ends += where(self.lane >= 1 << bit, Uint32(cute.arch.shuffle_sync_up(ends, 1 << bit)), Uint32(0))
         return ends
 
     def _find(self, item: Uint32, first: Uint32, rows: Uint32, ends: Uint32) -> tuple[Any, Thread]:
-        per_row, team = self.per_row, self.team
+        """The tensors of the expert that owns a work item, and this thread's place in that expert's rows."""
+        per_row, team = self.per_row, self.team_size
         owner = Uint32(cute.arch.popc(cute.arch.vote_ballot_sync(ends <= item)))
         tile = (item - Uint32(cute.arch.shuffle_sync(ends - self._items(rows), owner))) * team + self.thread % team
         is_live = per_row % team == 0 or tile // per_row < Uint32(cute.arch.shuffle_sync(rows, owner))
@@ -111,7 +112,7 @@ class LiveRows:
 
 
 def _of_expert(arguments: Any, expert: Uint32) -> Any:
-    """The records that a kernel with no experts gets."""
+    """One expert's slice of the arguments, as a kernel with no experts takes them."""
     records: dict[str, Any] = {}
     for role, record in arguments._asdict().items():
         if isinstance(record, ExpertsArg | ExpertScaleArg):

@@ -6,7 +6,7 @@ from rope_kernels.arguments import HeadsArg
 from rope_kernels.dsl.fragments import Fragment, floats, fragment
 from rope_kernels.dsl.memory import LINE_BYTES, load, offset, prefetch, store
 from rope_kernels.dsl.quantizers import quantize_into
-from rope_kernels.dsl.select import Condition, both
+from rope_kernels.dsl.select import Condition, all_of
 from rope_kernels.spec import DType, Index
 from rope_kernels.tiling import HeadTiles
 
@@ -33,30 +33,30 @@ class Cell:
             (
                 cute.local_tile(self.values, (tiles.vector,), (part,)),
                 channel,
-                both(exists, chunk_exists, width is None or channel < width),
+                all_of(exists, chunk_exists, width is None or channel < width),
             )
             for part, (channel, chunk_exists) in enumerate(tiles.chunks(index))
         ]
 
     def prefetch(self, head: Index, condition: Condition) -> None:
-        """A prefetch brings a whole line, so a second one for it would only keep L2 busy."""
+        """Prefetch each chunk to L2, or the first alone if the head fits in one cache line."""
         is_one_line = self.tiles.cells * self.tiles.cell_size * self.itemsize <= LINE_BYTES
         for _, channel, exists in self.chunks[: 1 if is_one_line else None]:
-            prefetch(offset(head, (channel, self.itemsize)), both(exists, condition))
+            prefetch(offset(head, (channel, self.itemsize)), all_of(exists, condition))
 
     def load(self, head: Index) -> None:
-        """A chunk that does not exist reads as zeros, which add nothing to a norm."""
+        """Load the chunks. One that does not exist reads as zeros, which add nothing to a norm."""
         self.values.fill(0.0)
         for registers, channel, exists in self.chunks:
             load(offset(head, (channel, self.itemsize)), registers, self.access, exists)
 
     def store(self, head: Index, condition: Condition = True) -> None:
         for registers, channel, exists in self.chunks:
-            store(offset(head, (channel, self.itemsize)), registers, self.access, both(exists, condition))
+            store(offset(head, (channel, self.itemsize)), registers, self.access, all_of(exists, condition))
 
 
-def converted(cell: Cell, dtype: DType, scale: Float32) -> Cell:
-    """The cell itself, or for FP8 its codes."""
+def to_storage_type(cell: Cell, dtype: DType, scale: Float32) -> Cell:
+    """The cell as a tensor of `dtype` holds it: unchanged, or divided by `scale` and rounded to FP8."""
     if dtype.itemsize > 1:
         return cell
     codes = Cell(cell.tiles, cell.index, dtype, width=cell.width)

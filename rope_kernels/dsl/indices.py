@@ -16,18 +16,18 @@ def read_index(indices: IndicesArg, token: Index, axis: int = 0) -> Int64:
     address = index_address(indices, token, axis)
     # The last word is the high half of an int64, and the only word of an int32: two loads, and no branch.
     first, last = (cute.arch.load(pointer(word, Int32, 4), Int32) for word in (address, address + indices.itemsize - 4))
-    return joined(first, last, indices.itemsize)
+    return join_words(first, last, indices.itemsize)
 
 
 def read_slot(slots: IndicesArg | CountedIndicesArg, token: Index) -> Int64:
-    """Likewise, with -1 for a token past the last of counted ones."""
+    """A token's slot, or -1 if there are fewer slots than tokens and it has none."""
     if isinstance(slots, IndicesArg):
         return read_index(slots, token)
-    return joined(*counted_words(slots, token), slots.itemsize)
+    return join_words(*load_index_words(slots, token), slots.itemsize)
 
 
 def locate_slot(slot: Int64, cache: PagesArg | RowPagesArg) -> tuple[Condition, Uint32, Uint32]:
-    """Whether it lies in the cache, its page, and its row in that page."""
+    """Whether a slot lies in the cache, its page, and its row in that page."""
     # A division would be on the critical path. The product is the page, or the one before it.
     page, page_size = (
         Uint32(Uint64(Uint32(slot)) * Uint64(Uint32(cache.page_size_reciprocal)) >> 32),
@@ -35,11 +35,11 @@ def locate_slot(slot: Int64, cache: PagesArg | RowPagesArg) -> tuple[Condition, 
     )
     row = Uint32(slot) - page * page_size
     is_next = row >= page_size
-    return within(slot, cache.slots), where(is_next, page + 1, page), where(is_next, row - page_size, row)
+    return in_bounds(slot, cache.slots), where(is_next, page + 1, page), where(is_next, row - page_size, row)
 
 
-def counted_words(indices: CountedIndicesArg, token: Index) -> tuple[Int32, Int32]:
-    """The loads of one index, or -1 past the last. Nothing waits for them until they are `joined`."""
+def load_index_words(indices: CountedIndicesArg, token: Index) -> tuple[Int32, Int32]:
+    """The first and last word of an index, or -1 past the end. Nothing waits for the loads until `join_words`."""
     address, words = offset(indices.address, (token, indices.token_stride)), cute.make_rmem_tensor(2, Int32)
     words.fill(-1)
     for place, word in enumerate((address, address + indices.itemsize - 4)):
@@ -53,11 +53,11 @@ def guess_index(indices: IndicesArg, token: Index) -> Int64:
     return Int64(Uint32(cute.arch.load(word, Int32, sem="relaxed", scope="gpu")))
 
 
-def within(index: Int64, bound: Index) -> Condition:
+def in_bounds(index: Int64, bound: Index) -> Condition:
     """Whether 0 <= index < bound. A negative index is huge when unsigned."""
     return Uint64(index) < bound
 
 
-def joined(first: Int32, last: Int32, itemsize: Index) -> Int64:
+def join_words(first: Int32, last: Int32, itemsize: Index) -> Int64:
     high = where(Int32(itemsize) == 8, last, first >> 31)
     return (Int64(high) << 32) | Int64(Uint32(first))

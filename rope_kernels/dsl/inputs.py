@@ -13,7 +13,7 @@ class HeadInputs:
     """A thread's cells, from memory. A projection has other inputs with the same methods.
 
     Attributes:
-        addresses: Those that can be computed before the PDL wait.
+        addresses: The ones that can be computed before the PDL wait.
     """
 
     def __init__(self, source: Any, thread: Thread, heads: list[Any], cells: list[list[Cell]]) -> None:
@@ -23,13 +23,13 @@ class HeadInputs:
         for cell, address in self.reads:
             cell.prefetch(address, thread.prefetches)
 
-    def request(self) -> None:
+    def start_loads(self) -> None:
         for cell, address in self.reads:
             cell.load(address)
 
-    def receive(self, targets: list[Fragment]) -> None:
-        """The loads fill them."""
+    def finish_loads(self, targets: list[Fragment]) -> None:
+        """Nothing is left to do, since the loads write straight to `targets`."""
 
-    def differ(self, address: Index) -> Condition:
-        """Whether an output there is not in place."""
+    def is_out_of_place(self, address: Index) -> Condition:
+        """Whether an output at `address` is another tensor than the input."""
         return self.source.address != address

@@ -9,14 +9,14 @@ from cutlass import Int32, Uint32, Uint64, const_expr, cute
 from packaging.version import Version
 
 from rope_kernels.arguments import Parameters
-from rope_kernels.dsl.pdl import Handshake
+from rope_kernels.dsl.pdl import Pdl
 from rope_kernels.dsl.select import Condition
 from rope_kernels.spec import Index, Tiling
 from rope_kernels.tiling import MAX_THREADS, locate
 
 
 class Thread(NamedTuple):
-    """One that does not exist has no token. It only keeps its warp company, and must not touch memory."""
+    """A thread's place in the work. Unless it `exists`, it only takes part in shuffles and barriers."""
 
     token: Index
     tile: Index
@@ -26,7 +26,7 @@ class Thread(NamedTuple):
 
 
 class Kernel:
-    """A subclass has a `name` for profilers, and writes `work`, the body of one thread.
+    """The base of every kernel. A subclass has a `name` for profilers, and writes `work`, the body of one thread.
 
     `work` gets a record for each tensor that its op declares, under that tensor's role. One that is unused is None.
     """
@@ -36,28 +36,28 @@ class Kernel:
     def __init__(self, spec: Any, tiling: Tiling, parameters: Parameters, pdl: bool, has_fp4: bool) -> None:
         self.spec, self.tiling, self.parameters, self.has_fp4 = spec, tiling, parameters, has_fp4
         self.tiles = spec.tiles(tiling)
-        self.handshake = Handshake(pdl, tiling.late_release)
+        self.pdl = Pdl(pdl, tiling.late_trigger)
         # Only the last tiling can have 2^32 threads. Offsets are 64-bit in all of them.
-        self.index_type = Uint32 if tiling.capacity else Uint64
+        self.index_type = Uint32 if tiling.max_threads_per_sm else Uint64
 
     @cute.jit
     def __call__(self, words: Any) -> None:
-        """The DSL compiles a kernel through its caller. This one never runs, since the driver launches the code."""
+        """The host function that the DSL needs to compile a kernel. It never runs: the driver launches the code."""
         self.kernel(self.index_type(words[0]), Int32(words[1]), words[2:]).launch(
-            grid=(Int32(words[0]), 1, 1), block=(Int32(words[1]), 1, 1), **self.bounds()
+            grid=(Int32(words[0]), 1, 1), block=(Int32(words[1]), 1, 1), **self.launch_bounds()
         )
 
-    def bounds(self) -> dict[str, Any]:
-        """What limits a thread's registers."""
-        threads, together = self.tiling.threads, self.tiling.together
-        if not together:
+    def launch_bounds(self) -> dict[str, Any]:
+        """The launch bounds, which limit a thread's registers."""
+        threads, blocks = self.tiling.threads, self.tiling.min_blocks_per_sm
+        if not blocks:
             return {"max_number_threads": (MAX_THREADS, 1, 1)}
         # The carveout has no effect on the code. Without one, the DSL would ask a driver for it.
-        return {"max_number_threads": (threads, 1, 1), "min_blocks_per_mp": together, "preferred_smem_carveout": 50}
+        return {"max_number_threads": (threads, 1, 1), "min_blocks_per_mp": blocks, "preferred_smem_carveout": 50}
 
     @cute.kernel
     def kernel(self, tokens: Index, prefetching: Index, words: Any) -> None:
-        _keep(prefetching, *words, *([tokens] if const_expr(self.tiling.resident) else []))
+        _keep_alive(prefetching, *words, *([tokens] if const_expr(self.tiling.persistent_threads_per_sm) else []))
         self.distribute(self._arguments(words), tokens, prefetching)
 
     @cute.jit
@@ -79,7 +79,7 @@ class Kernel:
         return namedtuple("Arguments", records)(**records)
 
 
-def _keep(*parameters: Index) -> None:
-    """From 4.9 the DSL drops a parameter that nothing reads, which would move the others. This is no instruction."""
+def _keep_alive(*parameters: Index) -> None:
+    """Mark parameters as read, with no instruction. From 4.9 the DSL drops unread ones, which moves the others."""
     for parameter in parameters if Version(cutlass.__version__).release >= (4, 9) else ():
         cute.arch.inline_ptx("// {$r0}", read_only_args=[parameter])

@@ -27,8 +27,8 @@ def load(address: Index, target: Fragment, access: int, condition: Condition = T
     when(condition, lambda: cute.autovec_copy(*_as_words(address, target, access)))
 
 
-def load_once(address: Index, target: Fragment, access: int, condition: Condition = True) -> None:
-    """Likewise for a part of a long stream. One of 16 bytes stays out of L1, and brings its neighbours to L2."""
+def load_streaming(address: Index, target: Fragment, access: int, condition: Condition = True) -> None:
+    """`load` for data that is read once. A 16-byte access bypasses L1, and prefetches its neighbours to L2."""
     if access < 16 or cute.size(target) * target.element_type.width != 128:
         load(address, target, access, condition)
         return
@@ -58,8 +58,8 @@ def prefetch(address: Index, condition: Condition) -> None:
     when(condition, lambda: cute.arch.inline_ptx("prefetch.global.L2 [{$r0}];", read_only_args=[address]))
 
 
-def prefetch_run(address: Index, size: int, condition: Condition) -> None:
-    """Likewise for `size` bytes. They and their address are multiples of 16."""
+def prefetch_bulk(address: Index, size: int, condition: Condition) -> None:
+    """Prefetch `size` bytes to L2. The size and the address must be multiples of 16."""
     instruction = f"cp.async.bulk.prefetch.L2.global [{{$r0}}], {size};"
     when(condition, lambda: cute.arch.inline_ptx(instruction, read_only_args=[address]))
 

@@ -14,7 +14,7 @@ from rope_kernels.spec import Norm
 HeadSum = Callable[[Float32], Float32]
 
 
-def over_lanes(lanes: int) -> HeadSum:
+def warp_sum(lanes: int) -> HeadSum:
     return partial(cute.arch.warp_reduction_sum, threads_in_group=lanes)
 
 

@@ -9,9 +9,11 @@ from rope_kernels.dsl.select import when
 from rope_kernels.spec import Index
 
 
-class Handshake:
-    def __init__(self, enabled: bool, late_release: bool) -> None:
-        self.enabled, self.late_release = enabled, late_release
+class Pdl:
+    """A kernel's two PDL instructions: `wait` for the previous kernel, and `trigger` the next."""
+
+    def __init__(self, enabled: bool, late_trigger: bool) -> None:
+        self.enabled, self.late_trigger = enabled, late_trigger
 
     def wait(self, *addresses: Index) -> None:
         """Wait until the previous kernel's writes are visible, with any `addresses` (or strides) already computed.
@@ -21,17 +23,17 @@ class Handshake:
         """
         if self.enabled:
             when(not addresses or reduce(or_, addresses) + 1 != 0, cute.arch.griddepcontrol_wait)
-            if not self.late_release:
-                self.release()
+            if not self.late_trigger:
+                self.trigger()
 
-    def release(self) -> None:
-        """Let the next kernel start its own set-up. Only the first call counts for that, but each is also a fence."""
+    def trigger(self) -> None:
+        """Let the next kernel start. Only the first call counts for that, but each is also a scheduling fence."""
         if self.enabled:
             cute.arch.griddepcontrol_launch_dependents()
         else:
-            fence()
+            scheduling_fence()
 
 
-def fence() -> None:
-    """The assembler sinks a load to its first use, which serializes trips to memory. It moves none past this tick."""
+def scheduling_fence() -> None:
+    """Keep earlier loads above this point. The assembler would sink each to its first use, and serialize them."""
     cute.arch.inline_ptx("pmevent 0;")

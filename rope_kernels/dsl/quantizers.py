@@ -16,10 +16,10 @@ from rope_kernels.dsl.select import where
 from rope_kernels.spec import E4M3_NAN, FP32_MANTISSA_BITS, LEAST_SCALE, Quantizer
 
 
-class Step(NamedTuple):
-    """What a code of 1 stands for in a group, and the scale as it is stored."""
+class GroupScale(NamedTuple):
+    """A group's scale: as an FP32 value, and as it is stored."""
 
-    size: Float32
+    value: Float32
     stored: Any
 
 
@@ -30,45 +30,45 @@ class Encoder:
         self.quantizer, self.has_fp4 = quantizer, has_fp4
         self.scale = read_scale(scale)
 
-    def step(self, largest: Uint32) -> Step:
-        """From the bits of a group's largest magnitude."""
+    def group_scale(self, amax: Uint32) -> GroupScale:
+        """The scale of a group, from the bits of its amax."""
         quantizer = self.quantizer
         if quantizer.kind == "static":
-            return Step(self.scale, None)
+            return GroupScale(self.scale, None)
         if quantizer.kind == "nvfp4":
-            (wanted,) = _divide([largest.bitcast(Float32)], self.scale * quantizer.limit, 2.0**9)
-            wanted = where(largest < EXPONENT, cute.arch.fmax(wanted, 2.0**-9), Float32(math.nan))
+            (wanted,) = _divide([amax.bitcast(Float32)], self.scale * quantizer.limit, 2.0**9)
+            wanted = where(amax < EXPONENT, cute.arch.fmax(wanted, 2.0**-9), Float32(math.nan))
             pair = codes.fp8_pair(wanted, wanted)
-            return Step(codes.e4m3_pair_values(pair)[0] * self.scale, Uint8(pair & E4M3_NAN))
-        floored = cute.arch.fmax(largest.bitcast(Float32), quantizer.floor, nan=True)
+            return GroupScale(codes.e4m3_pair_values(pair)[0] * self.scale, Uint8(pair & E4M3_NAN))
+        floored = cute.arch.fmax(amax.bitcast(Float32), quantizer.floor, nan=True)
         if quantizer.power_of_two:
             # The quotient passes a power of two just where the mantissa passes the limit's.
             fraction, exponent = math.frexp(quantizer.limit)
             carry = int((2 - 2 * fraction) * 2**FP32_MANTISSA_BITS) - 1
             bits = ((as_bits(floored) + carry) & EXPONENT) - ((exponent - 1) << FP32_MANTISSA_BITS)
         else:
-            bits = as_bits(_corrected(floored, Float32(quantizer.limit), Float32(1 / quantizer.limit)))
-        bits = where(largest < EXPONENT, Uint32(bits), Uint32(EXPONENT))
+            bits = as_bits(_refined_quotient(floored, Float32(quantizer.limit), Float32(1 / quantizer.limit)))
+        bits = where(amax < EXPONENT, Uint32(bits), Uint32(EXPONENT))
         size = bits.bitcast(Float32)
-        return Step(size, Uint8(bits >> FP32_MANTISSA_BITS) if quantizer.has_byte_scales else size)
+        return GroupScale(size, Uint8(bits >> FP32_MANTISSA_BITS) if quantizer.has_byte_scales else size)
 
-    def codes(self, values: Sequence[Float32], step: Step) -> Fragment:
-        quotients = self._quotients(values, step)
+    def codes(self, values: Sequence[Float32], scale: GroupScale) -> Fragment:
+        quotients = self._quotients(values, scale)
         return codes.e2m1_codes(quotients, self.has_fp4) if self.quantizer.is_fp4 else codes.e4m3_codes(quotients)
 
-    def round_trip(self, values: Sequence[Float32], step: Step) -> list[Float32]:
-        quotients, is_fp4 = self._quotients(values, step), self.quantizer.is_fp4
+    def round_trip(self, values: Sequence[Float32], scale: GroupScale) -> list[Float32]:
+        quotients, is_fp4 = self._quotients(values, scale), self.quantizer.is_fp4
         rounded = codes.e2m1_rounded(quotients, self.has_fp4) if is_fp4 else codes.e4m3_rounded(quotients)
-        size = fma(step.size, Float32(0.0), step.size)  # an infinite step makes its whole group NaN
+        size = fma(scale.value, Float32(0.0), scale.value)  # an infinite scale makes its whole group NaN
         return [value * size for value in rounded]
 
-    def _quotients(self, values: Sequence[Float32], step: Step) -> list[Float32]:
+    def _quotients(self, values: Sequence[Float32], scale: GroupScale) -> list[Float32]:
         if self.quantizer.takes_scale:
-            return _divide(values, step.size, 2.0**9)
+            return _divide(values, scale.value, 2.0**9)
         if self.quantizer.power_of_two:
-            reciprocal = (Uint32(254 << FP32_MANTISSA_BITS) - as_bits(step.size)).bitcast(Float32)
+            reciprocal = (Uint32(254 << FP32_MANTISSA_BITS) - as_bits(scale.value)).bitcast(Float32)
         else:
-            reciprocal = cute.math.rcp(step.size)
+            reciprocal = cute.math.rcp(scale.value)
         return [value * reciprocal for value in values]
 
 
@@ -83,14 +83,14 @@ def quantize_into(target: Fragment, values: Sequence[Float32], scale: Float32) -
 
 
 def _divide(values: Sequence[Float32], scale: Float32, beyond_range: float) -> list[Float32]:
-    """The correctly rounded quotients from one reciprocal, where the codes can tell them apart."""
+    """`values / scale` from one reciprocal. A quotient is correctly rounded wherever that can change its code."""
     scale = where(scale == 0.0, Float32(LEAST_SCALE), scale)
     reciprocal, bound = cute.math.rcp(scale), scale * beyond_range
     # Past the bound everything saturates, and an infinity would turn the correction into NaN.
-    return [_corrected(cute.arch.fmin(value, bound, abs=True, nan=True), scale, reciprocal) for value in values]
+    return [_refined_quotient(cute.arch.fmin(value, bound, abs=True, nan=True), scale, reciprocal) for value in values]
 
 
-def _corrected(dividend: Float32, divisor: Float32, reciprocal: Float32) -> Float32:
-    """Markstein's correction of the product with a correctly rounded reciprocal."""
+def _refined_quotient(dividend: Float32, divisor: Float32, reciprocal: Float32) -> Float32:
+    """The quotient, by Markstein's correction of the product with a correctly rounded reciprocal."""
     estimate = dividend * reciprocal
     return fma(-fma(estimate, divisor, -dividend), reciprocal, estimate)

@@ -9,8 +9,8 @@ from cutlass.cute.math import fma
 from rope_kernels.spec import Rotation
 
 
-class Turn(NamedTuple):
-    """The cosine and sine for a pair's first result, and for its second. In a rotation they are the same."""
+class CosSin(NamedTuple):
+    """The cosine and sine for a pair's first result, and for its second. Only per-channel tables make them differ."""
 
     cos: Float32
     sin: Float32
@@ -23,9 +23,9 @@ def pair_places(rotation: Rotation, pairs: int) -> list[tuple[int, int]]:
     return [(2 * pair, 2 * pair + 1) if rotation.interleaved else (pair, pair + pairs) for pair in range(pairs)]
 
 
-def rotate(rotation: Rotation, cell: Sequence[Float32], turns: Sequence[Turn]) -> list[Float32]:
+def rotate(rotation: Rotation, cell: Sequence[Float32], angles: Sequence[CosSin]) -> list[Float32]:
     rotated, order = list(cell), rotation.fma_order
-    for (first, second), (c, s, c2, s2) in zip(pair_places(rotation, len(turns)), turns, strict=True):
+    for (first, second), (c, s, c2, s2) in zip(pair_places(rotation, len(angles)), angles, strict=True):
         a, b = cell[first], cell[second]
         if rotation.inverse:  # the transpose
             s, s2 = -s2, -s

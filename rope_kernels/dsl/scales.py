@@ -6,7 +6,7 @@ from cutlass import Int32, Uint8, Uint32, cute
 
 from rope_kernels.arguments import GroupScalesArg
 from rope_kernels.dsl.memory import offset, store_one
-from rope_kernels.dsl.select import Condition, both
+from rope_kernels.dsl.select import Condition, all_of
 from rope_kernels.spec import TILE_ROWS, Index, Quantizer
 from rope_kernels.tiling import ceil_div
 
@@ -36,15 +36,15 @@ class ScaleRow:
         return offset(start, (row // TILE_ROWS, self.words * TILE_BYTES), (group // 4, TILE_BYTES), (within, 1))
 
     def store(self, address: Index, column: Index, stored: Any, exists: Condition) -> None:
-        """The thread with a group's first value writes its scale, and after the last group the rest of that word."""
-        leads = both(exists, column % self.group == 0)
+        """Store a group's scale, from the thread with its first value. The last group also zeroes its word's rest."""
+        leads = all_of(exists, column % self.group == 0)
         store_one(address, stored, leads)
         for spare in range(-self.groups % 4 if self.quantizer.layout in ("packed", "tiled") else 0):
-            store_one(address + 1 + spare, Uint8(0), both(leads, column // self.group == self.groups - 1))
+            store_one(address + 1 + spare, Uint8(0), all_of(leads, column // self.group == self.groups - 1))
 
     @cute.jit
     def zero_padding(self, rows: Index, tile: Uint32, threads_per_token: Any) -> None:
-        """The first row's threads clear the rows that fill up the last tiles, since a GEMM reads those too."""
+        """Zero the rows that pad the last tiles, since a GEMM reads those too. The first row's threads do it."""
         used = Uint32(rows) % TILE_ROWS
         if (self.row == 0) & (used != 0):
             start = offset(self.scales.address, (rows // TILE_ROWS, self.words * TILE_BYTES))

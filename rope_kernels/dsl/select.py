@@ -1,4 +1,4 @@
-"""Choices that fold away when they are known at compile time."""
+"""Selects and branches that fold away when their condition is known at compile time."""
 
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -12,7 +12,7 @@ from rope_kernels.spec import Index
 Condition = Any  # a Python bool, known at compile time, or a device Boolean
 
 
-def both(*conditions: Condition) -> Condition:
+def all_of(*conditions: Condition) -> Condition:
     if any(condition is False for condition in conditions):
         return False
     return reduce(and_, [condition for condition in conditions if condition is not True] or [True])

@@ -81,7 +81,7 @@ class Variant(NamedTuple):
     def layout(self) -> str:
         """The kernel's parameters as a `struct` format: the tokens, the blocks that prefetch, and the records."""
         words = sum(len(record._fields) for _, record in self.parameters)
-        return ("I" if self.tiling.capacity else "Q") + "I" + "Q" * words
+        return ("I" if self.tiling.max_threads_per_sm else "Q") + "I" + "Q" * words
 
 
 # The DSL has no lock of its own before 4.9.

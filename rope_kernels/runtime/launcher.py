@@ -26,12 +26,12 @@ class Launcher:
         steps = schedule.steps(spec, devices.sm_count(device))
         self._bounds = list(steps)[1:]
         self._steps = []
-        for tiling, threads, prefetching, most_blocks in steps.values():
+        for tiling, threads, prefetching, max_blocks in steps.values():
             layout, per_token = variants[tiling].layout, spec.tiles(tiling).threads_per_token
             attributes = driver.attributes(pdl, tiling.cluster, struct.calcsize(layout))
             constants = driver.block_shape(threads), attributes, prefetching
             pack = struct.Struct(driver.LAUNCH_HEADER + layout).pack_into
-            self._steps.append((kernels[tiling], pack, per_token, threads, most_blocks, *constants))
+            self._steps.append((kernels[tiling], pack, per_token, threads, max_blocks, *constants))
 
     def words(self, records: Mapping[str, Any]) -> list[Index]:
         return [word for role, record in self._parameters for word in records.get(role) or [0] * len(record._fields)]
@@ -42,14 +42,14 @@ class Launcher:
         if not tokens:
             return
         step = self._steps[bisect_right(self._bounds, tokens)]
-        kernel, pack, per_token, threads, most_blocks, block, attributes, prefetching = step
+        kernel, pack, per_token, threads, max_blocks, block, attributes, prefetching = step
         blocks = (tokens * per_token - 1) // threads + 1
-        if blocks > most_blocks:
-            if most_blocks == MAX_BLOCKS:
+        if blocks > max_blocks:
+            if max_blocks == MAX_BLOCKS:
                 raise ValueError(
                     f"{tokens} tokens need {blocks} blocks, and a launch has at most {MAX_BLOCKS}: split them"
                 )
-            blocks = most_blocks
+            blocks = max_blocks
         buffer, config, extra = staging.parts
         pack(buffer, 0, blocks, block, handle, attributes, tokens, prefetching, *words)
         if devices.current_device() == index:

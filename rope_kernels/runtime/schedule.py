@@ -12,7 +12,7 @@ from rope_kernels.tiling import MAX_THREADS
 MAX_BLOCKS = 2**31 - 1
 # One warp for each of an SM's schedulers. Smaller blocks finish no sooner, and take longer to hand out.
 MIN_THREADS = 128
-# A block that releases takes the GPU 1.2 ns or so. Past a few an SM, each must move this much to keep the memory busy.
+# A block with a PDL trigger takes the GPU about 1.2 ns. Past a few an SM, each must move this much to keep memory busy.
 FEW_BLOCKS_PER_SM, MIN_BLOCK_BYTES = 4, 8 * 1024
 # About what memory can deliver while the previous kernel drains. More only burdens L2 when the input is already there.
 PREFETCH_BYTES_PER_SM = 24 * 1024
@@ -21,12 +21,12 @@ UNCACHED_BYTES_PER_SM = 704 * 1024
 
 
 class Schedule(NamedTuple):
-    """The first `prefetching` blocks ask for their input before the PDL wait. A kernel that loops has `most_blocks`."""
+    """A launch's shape. Its first `prefetching` blocks prefetch before the PDL wait. `max_blocks` caps its grid."""
 
     tiling: Tiling
     threads: int
     prefetching: int
-    most_blocks: int = MAX_BLOCKS
+    max_blocks: int = MAX_BLOCKS
 
 
 def schedule(spec: Spec, tokens: int, sm_count: int) -> Schedule:
@@ -35,7 +35,7 @@ def schedule(spec: Spec, tokens: int, sm_count: int) -> Schedule:
         total = tokens * share.threads_per_token
         if tiling.serves(tokens, total, sm_count):
             break
-    if tiling.tokens and tiling.threads:  # the grid is that of one token
+    if tiling.max_tokens and tiling.threads:  # the grid is that of one token
         return Schedule(tiling, tiling.threads, MAX_BLOCKS, share.threads_per_token // tiling.threads)
     threads, moved = MIN_THREADS, share.bytes_read + share.bytes_written
     while (
@@ -43,8 +43,8 @@ def schedule(spec: Spec, tokens: int, sm_count: int) -> Schedule:
     ):
         threads *= 2
     threads = tiling.threads or threads
-    if tiling.resident:
-        return Schedule(tiling, threads, 0, max(1, tiling.resident // threads) * sm_count)
+    if tiling.persistent_threads_per_sm:
+        return Schedule(tiling, threads, 0, max(1, tiling.persistent_threads_per_sm // threads) * sm_count)
     uncached = total * moved > UNCACHED_BYTES_PER_SM * sm_count
     prefetching = MAX_BLOCKS if uncached else PREFETCH_BYTES_PER_SM * sm_count // (threads * share.bytes_read)
     return Schedule(tiling, threads, prefetching)

@@ -44,9 +44,9 @@ def test_host_fault_is_caught(fault, monkeypatch):
 
 @every_op
 def test_missing_pdl_wait_is_caught(geometry, monkeypatch):
-    from rope_kernels.dsl.pdl import Handshake
+    from rope_kernels.dsl.pdl import Pdl
 
-    plant(monkeypatch, Handshake, "wait", "cute.arch.griddepcontrol_wait)", "lambda: None)")
+    plant(monkeypatch, Pdl, "wait", "cute.arch.griddepcontrol_wait)", "lambda: None)")
     monkeypatch.setattr(compiler, "_artifacts", {})
     monkeypatch.setenv("ROPE_KERNELS_CACHE", "")
     call = geometry.call(3, "cuda", IN_PLACE)

@@ -125,7 +125,7 @@ def test_a_masked_launch_has_no_more_threads_than_stay_resident(launches):
         x = torch.empty(8, rows, 2048, dtype=torch.bfloat16)
         op.execute(x, out=x, counts=counts)
     few, many = (launch.blocks * launch.threads for launch in launches)
-    assert few < many == 132 * launches[0].variant.tiling.resident
+    assert few < many == 132 * launches[0].variant.tiling.persistent_threads_per_sm
 
 
 @settings(max_examples=400, derandomize=True, deadline=None)

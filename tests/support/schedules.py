@@ -16,7 +16,7 @@ def forced(tiling):
 
     def choose(spec, tokens, sm_count):
         chosen = tiling if tiling in spec.tilings() else spec.tilings()[-1]
-        blocks = BLOCKS if chosen.resident else schedule.MAX_BLOCKS
+        blocks = BLOCKS if chosen.persistent_threads_per_sm else schedule.MAX_BLOCKS
         return schedule.Schedule(chosen, chosen.threads or THREADS, schedule.MAX_BLOCKS, blocks)
 
     with mock.patch.object(schedule, "schedule", side_effect=choose) as chosen:

@@ -65,7 +65,7 @@ class AddKernel(Kernel):
             offset(rows.address, (thread.token, rows.row_stride), (thread.tile, vector * spec.dtype.itemsize))
             for rows in (arguments.a, arguments.b, arguments.out)
         ]
-        self.handshake.wait(a, b, out)
+        self.pdl.wait(a, b, out)
         left, right = fragment(spec.dtype, vector), fragment(spec.dtype, vector)
         load(a, left, spec.access)
         load(b, right, spec.access)

@@ -16,8 +16,8 @@ LOG2_NORMAL_TAIL = (
 
 
 class DeviceMath:
-    """`precise` uses full-precision erf and tanh. FP32 outputs need them, and so does a gate that is rounded before
-    the multiply, where a small error can move the rounding by a whole step.
+    """A formula's primitives. `precise` uses full-precision erf and tanh, for FP32 outputs and for a gate that is
+    rounded before the multiply, where a small error can move the rounding by a whole step.
     """
 
     constant, fma, where = staticmethod(Float32), staticmethod(fma), staticmethod(where)
@@ -36,7 +36,7 @@ class DeviceMath:
         return cute.math.rcp(x, approx=True, ftz=True)
 
     def sigmoid(self, x: Float32, slope: float) -> Float32:
-        """An overflow gives 0, never inf / inf."""
+        """The sigmoid of `slope * x`. An overflow gives 0, never inf / inf."""
         return self.reciprocal(1.0 + self.exp2(x * (-slope * LOG2_E)))
 
     def tanh(self, x: Float32) -> Float32:

@@ -8,8 +8,8 @@ from rope_kernels.dsl.experts import LiveRows
 from rope_kernels.dsl.fragments import Fragment, floats, fragment, round_into
 from rope_kernels.dsl.kernel import Kernel, Thread
 from rope_kernels.dsl.memory import load, offset, prefetch, store
-from rope_kernels.dsl.pdl import Handshake
-from rope_kernels.dsl.select import Condition, both
+from rope_kernels.dsl.pdl import Pdl
+from rope_kernels.dsl.select import Condition, all_of
 from rope_kernels.ops.activation.device_math import DeviceMath
 from rope_kernels.spec import DType, Index
 
@@ -26,7 +26,7 @@ class ActivationKernel(Kernel):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         if self.spec.masked:  # the counts come first, so the wait is over by the time that a row's work starts
-            self.before_counts, self.handshake = self.handshake, Handshake(enabled=False, late_release=False)
+            self.counts_pdl, self.pdl = self.pdl, Pdl(enabled=False, late_trigger=False)
 
     @property
     def name(self) -> str:
@@ -34,8 +34,8 @@ class ActivationKernel(Kernel):
 
     def distribute(self, arguments: Any, tokens: Index, prefetching: Index) -> None:
         if self.spec.masked:
-            rows = LiveRows(arguments, self.tiles.threads_per_token, self.tiles.team)
-            rows.visit(self.before_counts, self.prefetch, self.work)
+            rows = LiveRows(arguments, self.tiles.threads_per_token, self.tiles.team_size)
+            rows.visit(self.counts_pdl, self.prefetch, self.work)
         else:
             super().distribute(arguments, tokens, prefetching)
 
@@ -51,7 +51,7 @@ class ActivationKernel(Kernel):
         # Load.
         self.load(vectors)
         if len(vectors) > 1:
-            self.handshake.release()
+            self.pdl.trigger()
 
         # Compute, round once, and store.
         for vector, target in zip(vectors, targets, strict=True):
@@ -60,11 +60,11 @@ class ActivationKernel(Kernel):
     def vectors(self, arguments: Any, thread: Thread, part: Index = 0) -> list[Vector]:
         chunks = self.tiles.chunks(thread.tile, part)
         rows = [offset(each.address, (thread.token, each.row_stride)) for each in (arguments.x, arguments.up) if each]
-        return [Vector(column, both(thread.exists, exists), self._inputs(rows, column)) for column, exists in chunks]
+        return [Vector(column, all_of(thread.exists, exists), self._inputs(rows, column)) for column, exists in chunks]
 
     def wait(self, thread: Thread, vectors: list[Vector], *addresses: Index) -> None:
         _prefetch(vectors, thread.prefetches)
-        self.handshake.wait(*[address for vector in vectors for address, _ in vector.inputs], *addresses)
+        self.pdl.wait(*[address for vector in vectors for address, _ in vector.inputs], *addresses)
 
     def prefetch(self, arguments: Any, thread: Thread) -> None:
         _prefetch(self.vectors(arguments, thread), True)
@@ -106,4 +106,4 @@ class ActivationKernel(Kernel):
 def _prefetch(vectors: list[Vector], condition: Condition) -> None:
     for vector in vectors:
         for address, _ in vector.inputs:
-            prefetch(address, both(condition, vector.exists))
+            prefetch(address, all_of(condition, vector.exists))

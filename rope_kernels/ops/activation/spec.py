@@ -10,7 +10,7 @@ from rope_kernels.tiling import MAX_THREADS, WARP, ceil_div
 
 # The most vectors of a row that a thread keeps in registers while the row's scale is found. A longer row keeps half
 # as many, since its further passes need registers too.
-MAX_HELD = 8
+MAX_VECTORS_HELD = 8
 
 
 @dataclass(frozen=True)
@@ -63,45 +63,46 @@ class ActivationSpec(Spec):
 
     def kernel(self) -> Any:
         from rope_kernels.ops.activation.kernel import ActivationKernel
-        from rope_kernels.ops.activation.quantizing import GroupKernel, TokenKernel
+        from rope_kernels.ops.activation.quantizing import PerGroupKernel, PerTokenKernel
 
-        return TokenKernel if self.is_per_token else GroupKernel if self.quantizer else ActivationKernel
+        return PerTokenKernel if self.is_per_token else PerGroupKernel if self.quantizer else ActivationKernel
 
     def _plain(self) -> tuple[Tiling, ...]:
         """Four elements a thread while more threads help, then the widest accesses, and at least 8 bytes of output."""
         vector = self.widest_vector
         large = Tiling(vector, repeat=max(1, 8 // (vector * self.dtype.itemsize)))
-        return (large,) if large == Tiling(min(vector, 4)) else (Tiling(min(vector, 4), capacity=3500), large)
+        return (large,) if large == Tiling(min(vector, 4)) else (Tiling(min(vector, 4), max_threads_per_sm=3500), large)
 
     def _quantized(self, quantizer: Quantizer) -> tuple[Tiling, ...]:
-        """Likewise, but a vector does not shrink with the accesses, since a group must fit in a warp."""
+        """As `_plain`, but a vector does not shrink with the accesses, since a group must fit in a warp."""
         vector = gcd(8, self.width)
         large = Tiling(vector, repeat=max(1, 4 // vector))
         if vector == 4:
             return (large,)
         # With packed scales, and with FP4's longer arithmetic, more threads stop helping sooner.
-        small = Tiling(min(vector, 4), capacity=500 if quantizer.is_fp4 or quantizer.layout == "packed" else 3500)
+        limit = 500 if quantizer.is_fp4 or quantizer.layout == "packed" else 3500
+        small = Tiling(min(vector, 4), max_threads_per_sm=limit)
         if quantizer.is_fp4:
-            return small, replace(large, capacity=8192), replace(large, repeat=2)
+            return small, replace(large, max_threads_per_sm=8192), replace(large, repeat=2)
         return small, large
 
     def _masked(self, dense: Tiling) -> Tiling:
-        """A thread that loops needs more bytes on their way than one that another soon replaces."""
+        """The persistent tiling. Its threads take more bytes each, since no new block hides their latency."""
         if self.quantizer and not self.is_per_token and self.width % 16 == 0 and self.dtype.itemsize == 2:
-            return Tiling(16, threads=MAX_THREADS, resident=1024)
-        return replace(dense, threads=dense.threads or 256, resident=1024)
+            return Tiling(16, threads=MAX_THREADS, persistent_threads_per_sm=1024)
+        return replace(dense, threads=dense.threads or 256, persistent_threads_per_sm=1024)
 
     def _per_token(self) -> tuple[Tiling, ...]:
-        """As many threads as a row can use. But many short rows are faster in a warp each, which needs no barrier."""
+        """A block for each row. But many short rows are faster in a warp each, which needs no barrier."""
         vector = gcd(16 // self.dtype.itemsize, self.width)
         vectors = self.width // vector
         if vectors <= 2 * WARP:
-            small, large = Tiling(min(vector, 4), capacity=500), Tiling(vector, ceil_div(vectors, WARP))
-            return self._one_row(small), self._one_row(large)
+            small, large = Tiling(min(vector, 4), max_threads_per_sm=500), Tiling(vector, ceil_div(vectors, WARP))
+            return self._sized_to_row(small), self._sized_to_row(large)
         repeat = ceil_div(vectors, MAX_THREADS)
-        return (self._one_row(Tiling(vector, repeat if repeat <= MAX_HELD else MAX_HELD // 2)),)
+        return (self._sized_to_row(Tiling(vector, repeat if repeat <= MAX_VECTORS_HELD else MAX_VECTORS_HELD // 2)),)
 
-    def _one_row(self, tiling: Tiling) -> Tiling:
+    def _sized_to_row(self, tiling: Tiling) -> Tiling:
         threads = self.tiles(tiling).threads_per_token
         return replace(tiling, threads=threads if threads > WARP else None)
 
@@ -111,7 +112,7 @@ class RowTiles:
 
     Attributes:
         lanes: The neighbouring threads that hold a group of a quantizer.
-        team: The threads that must reach a row together: a warp, or a block that finds the row's scale.
+        team_size: The threads that must reach a row together: a warp, or a block that finds the row's scale.
         passes: How many times a thread takes `repeat` vectors.
     """
 
@@ -119,9 +120,9 @@ class RowTiles:
         self.vector, self.repeat, quantizer = tiling.vector, tiling.repeat, spec.quantizer
         self.vectors = spec.width // tiling.vector
         self.lanes = quantizer.group // tiling.vector if quantizer and quantizer.group else 1
-        threads, self.team = ceil_div(self.vectors, tiling.repeat * self.lanes) * self.lanes, WARP
+        threads, self.team_size = ceil_div(self.vectors, tiling.repeat * self.lanes) * self.lanes, WARP
         if spec.is_per_token and threads > WARP:
-            threads = self.team = min(MAX_THREADS, ceil_div(threads, WARP) * WARP)
+            threads = self.team_size = min(MAX_THREADS, ceil_div(threads, WARP) * WARP)
         elif spec.is_per_token:
             threads = 1 << (threads - 1).bit_length()
         self.threads_per_token, self.passes = threads, ceil_div(self.vectors, threads * tiling.repeat)

@@ -8,8 +8,8 @@ from rope_kernels.dsl.fragments import floats
 from rope_kernels.dsl.heads import Cell
 from rope_kernels.dsl.kernel import Thread
 from rope_kernels.dsl.memory import offset
-from rope_kernels.dsl.pdl import Handshake
-from rope_kernels.dsl.rotation import Turn, pair_places
+from rope_kernels.dsl.pdl import Pdl
+from rope_kernels.dsl.rotation import CosSin, pair_places
 from rope_kernels.dsl.select import Condition
 from rope_kernels.ops.rope.kernel import RopeKernel
 from rope_kernels.spec import DType, Index
@@ -35,7 +35,7 @@ class BatchedKernel(RopeKernel):
 
 
 class ChannelAngles:
-    """An `AngleReader` for cosines and sines that lie as a head's own channels do."""
+    """An `AngleReader` for cosines and sines that have a column for each channel of a head."""
 
     def __init__(self, dtype: DType, tiles: HeadTiles, arguments: Any, thread: Thread, cell: Index) -> None:
         self.tiles = tiles
@@ -45,10 +45,10 @@ class ChannelAngles:
         for part, address in zip(self.cells, self.addresses, strict=True):
             part.prefetch(address, thread.prefetches)
 
-    def read(self, handshake: Handshake) -> tuple[Condition, list[CellAngles]]:
+    def read(self, pdl: Pdl) -> tuple[Condition, list[CellAngles]]:
         for part, address in zip(self.cells, self.addresses, strict=True):
             part.load(address)
-        handshake.release()
+        pdl.trigger()
         cos, sin = (floats(part.values) for part in self.cells)
         places = pair_places(self.tiles.rotation, len(cos) // 2)
-        return True, [[Turn(cos[first], sin[first], cos[second], sin[second]) for first, second in places]]
+        return True, [[CosSin(cos[first], sin[first], cos[second], sin[second]) for first, second in places]]

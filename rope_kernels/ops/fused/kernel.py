@@ -6,13 +6,13 @@ from cutlass import Float32, Uint32, const_expr, cute
 
 from rope_kernels.dsl.angles import AngleReader
 from rope_kernels.dsl.fragments import round_into
-from rope_kernels.dsl.heads import Cell, converted, head_address
+from rope_kernels.dsl.heads import Cell, head_address, to_storage_type
 from rope_kernels.dsl.inputs import HeadInputs
 from rope_kernels.dsl.kernel import Kernel, Thread
 from rope_kernels.dsl.memory import offset
-from rope_kernels.dsl.norm import normalize, over_lanes
+from rope_kernels.dsl.norm import normalize, warp_sum
 from rope_kernels.dsl.rotation import rotate
-from rope_kernels.dsl.select import Condition, both, pick, where
+from rope_kernels.dsl.select import Condition, all_of, pick, where
 from rope_kernels.ops.fused.outputs import CacheRow, HeadScales
 from rope_kernels.spec import Index
 
@@ -26,7 +26,7 @@ class FusedKernel(Kernel):
 
         # Find the work: a few cells, in each of a few heads of Q, K or V.
         tensor, heads, indices = tiles.locate(thread.tile)
-        heads = [(head, both(exists, thread.exists)) for head, exists in heads]
+        heads = [(head, all_of(exists, thread.exists)) for head, exists in heads]
         is_qk = True if spec.cache_dtype is None else tensor != 2
         target = pick(tensor, [arguments.q_out, arguments.k_out])
         weight = pick(tensor, [arguments.q_weight, arguments.k_weight])
@@ -39,44 +39,44 @@ class FusedKernel(Kernel):
         targets = [head_address(target, thread.token, head) for head, _ in heads]
         reader = AngleReader(spec.angles, tiles, arguments, thread, indices)
         row, scales = CacheRow(spec, arguments, tensor), HeadScales(spec, arguments, tensor, heads)
-        self.handshake.wait()
+        self.pdl.wait()
 
         # Load, with every request on its way before the first is used.
-        inputs.request()
+        inputs.start_loads()
         for cell in weights:
             cell.load(weight.address)
         row.read_slot(thread.token)
         scales.load()
-        is_live, angles = reader.read(self.handshake)
+        has_position, angles = reader.read(self.pdl)
         is_cached, row_start, head_stride = row.locate()
-        inputs.receive([cell.values for head_cells in cells for cell in head_cells])
+        inputs.finish_loads([cell.values for head_cells in cells for cell in head_cells])
 
         normed = where(is_qk, spec.norm.of_qk, spec.norm.of_v)
-        has_target = both(tensor == 1 if spec.quantizes_q else is_qk, target.address != 0)
+        has_target = all_of(tensor == 1 if spec.quantizes_q else is_qk, target.address != 0)
         for (head, exists), head_cells, address, scale in zip(heads, cells, targets, scales.values(), strict=True):
             values = normalize(spec.norm, self.head_sum, inverse_width, head_cells, weights, is_qk)
             for cell, cell_values, cell_angles in zip(head_cells, values, angles, strict=True):
                 # Rotate, and round once.
-                turns = both(is_qk, is_live, tiles.rotates(cell.index))
-                if both(normed, turns ^ True):
+                rotates = all_of(is_qk, has_position, tiles.rotates(cell.index))
+                if all_of(normed, rotates ^ True):
                     round_into(cell.values, cell_values)
-                if turns:
+                if rotates:
                     round_into(cell.values, rotate(spec.rotation, cell_values, cell_angles))
 
                 # Store what has changed or moved, and then the cache's copy.
-                cell.store(address, has_target & (normed | turns | inputs.differ(target.address)))
+                cell.store(address, has_target & (normed | rotates | inputs.is_out_of_place(target.address)))
                 if const_expr(spec.quantizes_q):
-                    if both(tensor == 0, exists):
-                        converted(cell, spec.q_dtype, scale).store(address)
+                    if all_of(tensor == 0, exists):
+                        to_storage_type(cell, spec.q_dtype, scale).store(address)
                 if const_expr(spec.cache_dtype is not None):
-                    if both(is_cached, exists):
-                        converted(cell, spec.cache_dtype, scale).store(offset(row_start, (head, head_stride)))
+                    if all_of(is_cached, exists):
+                        to_storage_type(cell, spec.cache_dtype, scale).store(offset(row_start, (head, head_stride)))
 
     def inputs(self, arguments: Any, thread: Thread, tensor: Index, heads: list[Any], cells: list[list[Cell]]) -> Any:
         return HeadInputs(pick(tensor, [arguments.q, arguments.k, arguments.v]), thread, heads, cells)
 
     def head_sum(self, value: Float32) -> Float32:
-        return over_lanes(self.tiles.lanes)(value)
+        return warp_sum(self.tiles.lanes)(value)
 
     def _width(self, is_qk: Condition) -> tuple[Index | None, Float32]:
         """The width of this thread's heads if they may be narrower than Q's, and one over it."""

@@ -30,7 +30,7 @@ class CacheRow:
     def locate(self) -> tuple[Condition, Index, Index]:
         """Whether this thread writes to the row, the row's address, and the stride of its heads.
 
-        It is apart from `read_slot`, so that the thread's other loads need not wait for the slot.
+        It is separate from `read_slot`, so that the thread's other loads need not wait for the slot.
         """
         if not self.spec.cache_dtype:
             return False, 0, 0

@@ -33,8 +33,8 @@ class FusedSpec(RopeSpec):
         return gcd(super().widest_vector, self.v_head_dim)
 
     def tiles(self, tiling: Tiling) -> HeadTiles:
-        heads, summed = self.heads + [self.k_heads] * bool(self.cache_dtype), self.norm.of_qk or self.norm.of_v
-        return HeadTiles(self, tiling, self.rotation, heads, whole_head=self.whole_head, summed=summed)
+        heads, has_norm = self.heads + [self.k_heads] * bool(self.cache_dtype), self.norm.of_qk or self.norm.of_v
+        return HeadTiles(self, tiling, self.rotation, heads, whole_head=self.whole_head, has_norm=has_norm)
 
     def tilings(self) -> tuple[Tiling, ...]:
         """The weights, angles and addresses cost as many registers as a head, so large launches share them among heads.
@@ -44,10 +44,10 @@ class FusedSpec(RopeSpec):
         vector = self.widest_vector
         registers = self.tiles(Tiling(vector)).bytes_read // min(4, vector * self.dtype.itemsize)
         most = max(1, min(4, self.q_heads, 32 // registers))
-        middle = Tiling(vector, repeat=2, capacity=3000)
-        if self._is_lean:  # a sixth block saves a wave
-            middle = replace(middle, threads=128, together=6)
-        small, large = Tiling(vector, capacity=768, late_release=True), Tiling(vector, repeat=most)
+        middle = Tiling(vector, repeat=2, max_threads_per_sm=3000)
+        if self._fits_80_registers:  # a sixth block saves a wave
+            middle = replace(middle, threads=128, min_blocks_per_sm=6)
+        small, large = Tiling(vector, max_threads_per_sm=768, late_trigger=True), Tiling(vector, repeat=most)
         return (small, middle, large) if most > 2 else (small, large)
 
     def unused(self) -> set[str]:
@@ -66,7 +66,7 @@ class FusedSpec(RopeSpec):
         return FusedKernel
 
     @property
-    def _is_lean(self) -> bool:
-        """Whether two heads fit in 80 registers. Each further option needs some of its own."""
+    def _fits_80_registers(self) -> bool:
+        """Whether two heads a thread do. Each further option needs some of its own."""
         is_whole = self.rotation.rotary_dim == self.rotation.head_dim == self.v_head_dim
         return is_whole and self.widest_vector == 8 and self.angles.axes == 1 and not self.needs_fp8()

@@ -6,10 +6,10 @@ from cutlass import Float32, const_expr, cute
 
 from rope_kernels.dsl.angles import AngleReader
 from rope_kernels.dsl.fragments import floats, round_into
-from rope_kernels.dsl.heads import Cell, converted, head_address
+from rope_kernels.dsl.heads import Cell, head_address, to_storage_type
 from rope_kernels.dsl.inputs import HeadInputs
 from rope_kernels.dsl.kernel import Kernel, Thread
-from rope_kernels.dsl.norm import normalize, over_lanes
+from rope_kernels.dsl.norm import normalize, warp_sum
 from rope_kernels.dsl.quantizers import read_scale
 from rope_kernels.dsl.rotation import rotate
 from rope_kernels.ops.latent.outputs import RowWriter
@@ -20,21 +20,21 @@ from rope_kernels.tiling import WARP, HeadTiles
 class LatentKernel(Kernel):
     name = "latent"
 
-    def bounds(self) -> dict[str, Any]:
-        """On the targets with FP4, an assembler that is left to choose spills registers to fit a third block."""
-        return super().bounds() | ({"min_blocks_per_mp": 1} if self.has_fp4 else {})
+    def launch_bounds(self) -> dict[str, Any]:
+        """Ask for one block an SM on the targets with FP4, whose assembler would spill registers to fit a third."""
+        return super().launch_bounds() | ({"min_blocks_per_mp": 1} if self.has_fp4 else {})
 
     @cute.jit
     def work(self, arguments: Any, thread: Thread) -> None:
         if thread.tile < self.tiles.row_threads:
-            self.row(arguments, thread)
+            self.write_row(arguments, thread)
         else:
             for tiles, first in self.tiles.q_parts:
                 if thread.tile - first < tiles.threads_per_token:  # unsigned, so huge before the part's first thread
-                    self.q(arguments, thread, tiles, thread.tile - first)
+                    self.write_q(arguments, thread, tiles, thread.tile - first)
 
     @cute.jit
-    def q(self, arguments: Any, thread: Thread, tiles: HeadTiles, tile: Index) -> None:
+    def write_q(self, arguments: Any, thread: Thread, tiles: HeadTiles, tile: Index) -> None:
         spec, is_pe = self.spec, tiles is self.tiles.q_pe
 
         # Find the work: one cell, in each of a few heads.
@@ -46,23 +46,23 @@ class LatentKernel(Kernel):
         inputs = HeadInputs(source, thread, heads, [[cell] for cell in cells])
         targets = [head_address(arguments.q_out, thread.token, h) + start * spec.q_dtype.itemsize for h, _ in heads]
         reader = AngleReader(spec.angles, tiles, arguments, thread, [index])
-        self.handshake.wait(*inputs.addresses, *targets, *reader.addresses)
+        self.pdl.wait(*inputs.addresses, *targets, *reader.addresses)
 
         # Load.
-        inputs.request()
+        inputs.start_loads()
         scale = read_scale(arguments.q_scale)
-        turns, (angles,) = reader.read(self.handshake)
+        rotates, (angles,) = reader.read(self.pdl)
 
         # Rotate q_pe, unless this is padding, and store.
         if const_expr(is_pe):
-            if turns:
-                for turning in cells:
-                    round_into(turning.values, rotate(spec.rotation, floats(turning.values), angles))
+            if rotates:
+                for rotating in cells:
+                    round_into(rotating.values, rotate(spec.rotation, floats(rotating.values), angles))
         for cell, address, (_, exists) in zip(cells, targets, heads, strict=True):
-            converted(cell, spec.q_dtype, scale).store(address, exists)
+            to_storage_type(cell, spec.q_dtype, scale).store(address, exists)
 
     @cute.jit
-    def row(self, arguments: Any, thread: Thread) -> None:
+    def write_row(self, arguments: Any, thread: Thread) -> None:
         spec, token = self.spec, thread.token
 
         # Find the work: a few vectors of the latent, and a few pairs of k_pe.
@@ -79,22 +79,22 @@ class LatentKernel(Kernel):
         indices = [cell.index for cell in k_pe]
         reader = AngleReader(spec.angles, self.tiles.k_pe, arguments, thread, indices)
         writer = RowWriter(spec, arguments, token)
-        self.handshake.wait(*[address for _, address in inputs], *reader.addresses, *writer.addresses)
+        self.pdl.wait(*[address for _, address in inputs], *reader.addresses, *writer.addresses)
 
         # Load, with every request on its way before the first is used.
         for cell, address in inputs:
             cell.load(address)
         writer.load()
-        is_live, angles = reader.read(self.handshake)
+        has_position, angles = reader.read(self.pdl)
 
         # Normalize and rotate, with one rounding.
-        values = normalize(spec.rms_norm, over_lanes(WARP), Float32(1 / spec.normed_width), normed, weights, True)
+        values = normalize(spec.rms_norm, warp_sum(WARP), Float32(1 / spec.normed_width), normed, weights, True)
         values += [floats(cell.values) for cell in (latent + k_pe)[len(normed) :]]
         for cell, cell_values in zip(normed[: len(weights)], values, strict=False):
             round_into(cell.values, cell_values)
-        for turning, cell_values, cell_angles in zip(k_pe, values[len(latent) :], angles, strict=True):
-            if is_live:
-                round_into(turning.values, rotate(spec.rotation, cell_values, cell_angles))
+        for rotating, cell_values, cell_angles in zip(k_pe, values[len(latent) :], angles, strict=True):
+            if has_position:
+                round_into(rotating.values, rotate(spec.rotation, cell_values, cell_angles))
 
         # Store the cache's row, and then the outputs that the call has.
         writer.store(latent, k_pe)

@@ -4,22 +4,22 @@ from typing import Any
 
 from cutlass import Uint8
 
+from rope_kernels.dsl.amax import thread_amax, warp_amax
 from rope_kernels.dsl.fragments import floats
-from rope_kernels.dsl.heads import Cell, converted
+from rope_kernels.dsl.heads import Cell, to_storage_type
 from rope_kernels.dsl.indices import locate_slot, read_slot
-from rope_kernels.dsl.largest import across_lanes, largest_of
 from rope_kernels.dsl.memory import offset, store, store_one
 from rope_kernels.dsl.quantizers import Encoder, read_scale
-from rope_kernels.dsl.select import Condition, both, where
+from rope_kernels.dsl.select import Condition, all_of, where
 from rope_kernels.ops.latent.spec import PACKED_VECTOR, LatentSpec, PackedRow
 from rope_kernels.spec import Index
 
 
 class RowWriter:
-    """Construct it before the PDL wait, call `load` with the thread's other loads, and then `store`.
+    """Writes one cache row. Construct it before the PDL wait, `load` with the thread's other loads, then `store`.
 
     Attributes:
-        addresses: Those that can be computed before the wait.
+        addresses: The ones that can be computed before the wait.
     """
 
     def __init__(self, spec: LatentSpec, arguments: Any, token: Index) -> None:
@@ -37,7 +37,7 @@ class RowWriter:
             start = offset(page_start, (row, cache.row_stride))
             for cells, channel in ((latent, 0), (k_pe, self.spec.latent_dim)):
                 for cell in cells:
-                    converted(cell, row_format, self.scale).store(start + channel * row_format.itemsize, writes)
+                    to_storage_type(cell, row_format, self.scale).store(start + channel * row_format.itemsize, writes)
             return
         start = offset(page_start, (row, row_format.pitch if row_format.scales_last else cache.row_stride))
         after_rows = offset(page_start, (cache.page_size, row_format.pitch), (row, row_format.scale_bytes))
@@ -49,11 +49,11 @@ class RowWriter:
             cell.store(start + row_format.k_pe_offset, writes)
 
     def _store_codes(self, row_format: PackedRow, cell: Cell, codes: Index, scales: Index, writes: Condition) -> None:
-        """The lanes past the latent's end make one more group, whose scale is the zero that pads the others."""
+        """Store a cell's codes and its group's scale. The lanes past the latent's end store the scales' padding."""
         ((_, channel, exists),), group, y = cell.chunks, row_format.quantizer.group, floats(cell.values)
         assert group is not None
         encoder, access = Encoder(row_format.quantizer, None, has_fp4=False), min(self.spec.access, PACKED_VECTOR)
-        step = encoder.step(across_lanes(largest_of(y), group // len(y)))
-        store(offset(codes, (channel, 1)), encoder.codes(y, step), access, both(writes, exists))
-        stored, size = (where(exists, step.stored, Uint8(0)), 1) if row_format.scales_last else (step.stored, 4)
-        store_one(offset(scales, (channel // group, size)), stored, both(writes, channel % group == 0), access)
+        scale = encoder.group_scale(warp_amax(thread_amax(y), group // len(y)))
+        store(offset(codes, (channel, 1)), encoder.codes(y, scale), access, all_of(writes, exists))
+        stored, size = (where(exists, scale.stored, Uint8(0)), 1) if row_format.scales_last else (scale.stored, 4)
+        store_one(offset(scales, (channel // group, size)), stored, all_of(writes, channel % group == 0), access)

@@ -14,7 +14,7 @@ def run(spec: LatentSpec, tensors: Any) -> None:
     angles = token_angles(spec, tensors)
     if spec.q_heads:
         parts = [as_heads(tensors.q_nope, spec.nope_dim)] if spec.nope_dim else []
-        q = torch.cat([*parts, _turned(spec, as_heads(tensors.q_pe, spec.rotation.rotary_dim), angles)], dim=2)
+        q = torch.cat([*parts, _rotated(spec, as_heads(tensors.q_pe, spec.rotation.rotary_dim), angles)], dim=2)
         as_heads(tensors.q_out, q.shape[2]).copy_(quantized(q, spec.q_dtype, tensors.q_scale))
 
     row = torch.cat([tensors.latent.flatten(1), tensors.k_pe.flatten(1)], dim=1)[:, None]
@@ -22,7 +22,7 @@ def run(spec: LatentSpec, tensors: Any) -> None:
     if spec.norm:
         normed = rms_norm(row[..., : spec.normed_width], spec.rms_norm, tensors.weight)
         row = torch.cat([normed, row[..., spec.normed_width :].float()], dim=2)
-    latent, k_pe = row[..., : spec.latent_dim].to(dtype), _turned(spec, row[..., spec.latent_dim :], angles, dtype)
+    latent, k_pe = row[..., : spec.latent_dim].to(dtype), _rotated(spec, row[..., spec.latent_dim :], angles, dtype)
     for out, y in ((tensors.latent_out, latent), (tensors.k_pe_out, k_pe)):
         if out is not None:
             out.copy_(y.view(out.shape))
@@ -34,7 +34,7 @@ def run(spec: LatentSpec, tensors: Any) -> None:
         write_cache(tensors.cache, rows[:, 0], tensors.slots)
 
 
-def _turned(spec: LatentSpec, x: torch.Tensor, angles: TokenAngles, dtype: torch.dtype | None = None) -> torch.Tensor:
+def _rotated(spec: LatentSpec, x: torch.Tensor, angles: TokenAngles, dtype: torch.dtype | None = None) -> torch.Tensor:
     result = x.to(dtype or x.dtype, memory_format=torch.contiguous_format, copy=True)
     rotate_into(result, x, spec.rotation, angles)
     return result

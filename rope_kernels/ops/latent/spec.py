@@ -52,7 +52,7 @@ PACKED_ROWS = {
 
 @dataclass(frozen=True)
 class LatentSpec(RopeSpec):
-    """See `LatentRoPEForward`. `rotation` is that of `q_pe` and `k_pe`, which turn whole.
+    """See `LatentRoPEForward`. `rotation` is that of `q_pe` and `k_pe`, all of whose channels rotate.
 
     Attributes:
         cache: The type of a plain row's elements, or a packed row.
@@ -81,12 +81,12 @@ class LatentSpec(RopeSpec):
 
     @property
     def widest_vector(self) -> int:
-        """Of Q."""
+        """The elements in the widest access of Q."""
         return gcd(super().widest_vector, self.nope_dim)
 
     @property
     def row_vector(self) -> int:
-        """The widest of the latent, `k_pe` and a plain cache."""
+        """The elements in the widest access of the latent, `k_pe` and a plain cache."""
         return gcd(super().widest_vector, self.latent_dim)
 
     @property
@@ -98,16 +98,16 @@ class LatentSpec(RopeSpec):
         return LatentTiles(self, tiling)
 
     def tilings(self) -> tuple[Tiling, ...]:
-        """They differ in Q's share alone, since the row's fixes the order of the norm's sum."""
-        plain = Tiling(self.widest_vector, late_release=True)
-        small = replace(plain, capacity=300)
+        """The tilings differ in Q's share alone, since the row's share fixes the order of the norm's sum."""
+        plain = Tiling(self.widest_vector, late_trigger=True)
+        small = replace(plain, max_threads_per_sm=300)
         if not self.q_heads:  # a few rows are all latency, and finish sooner when they spread over more SMs
-            return replace(small, capacity=32, threads=WARP), plain
-        if self.norm:  # the row's warp waits on its sum, so small blocks and an early release pay here
-            small = replace(small, late_release=False, threads=2 * WARP)
+            return replace(small, max_threads_per_sm=32, threads=WARP), plain
+        if self.norm:  # the row's warp waits on its sum, so small blocks and an early trigger pay here
+            small = replace(small, late_trigger=False, threads=2 * WARP)
         if self.q_heads <= 2:
             return small, replace(plain, repeat=self.q_heads)
-        return small, replace(plain, repeat=2, capacity=2400), replace(plain, repeat=4)
+        return small, replace(plain, repeat=2, max_threads_per_sm=2400), replace(plain, repeat=4)
 
     def unused(self) -> set[str]:
         needed = {
@@ -141,22 +141,22 @@ class LatentTiles:
     """
 
     def __init__(self, spec: LatentSpec, tiling: Tiling) -> None:
-        turning, heads = spec.rotation, spec.q_heads
+        rotation, heads = spec.rotation, spec.q_heads
 
-        def part(share: Tiling, still_dim: int | None, count: int, lanes: int | None = None) -> HeadTiles:
-            rotation = replace(turning, head_dim=still_dim, rotary_dim=0, interleaved=True) if still_dim else turning
-            return HeadTiles(spec, share, rotation, [count], whole_head=True, lanes=lanes)
+        def part(share: Tiling, nope_dim: int | None, count: int, lanes: int | None = None) -> HeadTiles:
+            head = replace(rotation, head_dim=nope_dim, rotary_dim=0, interleaved=True) if nope_dim else rotation
+            return HeadTiles(spec, share, head, [count], whole_head=True, lanes=lanes)
 
-        self.row_threads = lanes = WARP * ceil_div(spec.latent_dim + turning.rotary_dim, WARP_VALUES)
-        pairs = 1 << (ceil_div(turning.pairs, lanes) - 1).bit_length()
+        self.row_threads = lanes = WARP * ceil_div(spec.latent_dim + rotation.rotary_dim, WARP_VALUES)
+        pairs = 1 << (ceil_div(rotation.pairs, lanes) - 1).bit_length()
         self.latent = part(Tiling(PACKED_VECTOR if spec.packed else spec.row_vector), spec.latent_dim, 1, lanes)
-        self.k_pe = part(Tiling(min(spec.row_vector, pairs * (1 + turning.interleaved))), None, 1, lanes)
+        self.k_pe = part(Tiling(min(spec.row_vector, pairs * (1 + rotation.interleaved))), None, 1, lanes)
         self.q_pe = part(tiling, None, heads)
 
         self.threads_per_token, self.q_parts = lanes, []
         for tiles in (self.q_pe, part(tiling, spec.nope_dim, heads))[: bool(heads) + bool(spec.nope_dim)]:
             self.q_parts.append((tiles, self.threads_per_token))
             self.threads_per_token += ceil_div(tiles.threads_per_token, WARP) * WARP
-        width = heads * (spec.nope_dim + turning.rotary_dim) + spec.latent_dim + turning.rotary_dim
+        width = heads * (spec.nope_dim + rotation.rotary_dim) + spec.latent_dim + rotation.rotary_dim
         self.bytes_read = ceil_div(width * spec.dtype.itemsize, self.threads_per_token)
         self.bytes_written = self.bytes_read * spec.q_dtype.itemsize // spec.dtype.itemsize

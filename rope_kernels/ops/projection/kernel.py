@@ -32,7 +32,7 @@ class ProjectionKernel(Kernel):
     def distribute(self, arguments: Any, tokens: Index, prefetching: Index) -> None:
         tiling, thread = self.tiling, Uint32(cute.arch.thread_idx()[0])
         product = Product(self.spec, tiling, arguments)
-        squares = ClusterSum(tiling.cluster, min(tiling.lanes, self.tiles.outputs.summed_lanes), tiling.tokens)
+        squares = ClusterSum(tiling.cluster, min(tiling.lanes, self.tiles.outputs.summed_lanes), tiling.max_tokens)
         if thread < self.tiles.multiplying_threads:
             self._multiply(product, thread, Uint32(tokens))
         if thread >= self.tiles.first_finisher:
@@ -40,11 +40,11 @@ class ProjectionKernel(Kernel):
 
     def _multiply(self, product: Product, thread: Uint32, tokens: Uint32) -> None:
         """Apart from `distribute`, where the DSL would take a call on `product` for a change to it."""
-        product.multiply(thread, tokens, self.handshake)
+        product.multiply(thread, tokens, self.pdl)
 
     def _finish(self, arguments: Any, product: Product, squares: ClusterSum, thread: Uint32, tokens: Uint32) -> None:
         """A spare thread keeps to the barriers. It loads what the first one does, and stores nothing."""
-        squares.join(thread == 0)
+        squares.wait_for_peers(thread == 0)
         token, lane = thread // self.tiling.lanes, thread % self.tiling.lanes
         tile = product.first_lane + lane
         has_token, has_tile = token < tokens, tile < self.tiles.outputs.lanes
@@ -59,13 +59,15 @@ class Products:
     def __init__(self, product: Product, squares: ClusterSum, token: Uint32, lane: Uint32) -> None:
         self.product, self.squares, self.lane = product, squares, lane
         tiling, tiles = product.tiling, product.tiles
-        self.has_sums = tiling.lanes * tiling.tokens == tiles.threads - tiles.first_finisher or token < tiling.tokens
+        self.has_sums = (
+            tiling.lanes * tiling.max_tokens == tiles.threads - tiles.first_finisher or token < tiling.max_tokens
+        )
         self.token = where(self.has_sums, token, Uint32(0))
 
-    def request(self) -> None:
+    def start_loads(self) -> None:
         self.biases = self.product.load_bias(self.lane)
 
-    def receive(self, targets: list[Fragment]) -> None:
+    def finish_loads(self, targets: list[Fragment]) -> None:
         """Rounded, as a GEMM would have stored them."""
         values = self.product.take(self.token, self.lane, self.biases)
         size = len(values) // len(targets)
@@ -75,7 +77,7 @@ class Products:
     def head_sum(self, value: Float32) -> Float32:
         return self.squares(value, self.token, self.lane, self.has_sums)
 
-    def differ(self, address: Index) -> Condition:
+    def is_out_of_place(self, address: Index) -> Condition:
         return True
 
 
@@ -97,11 +99,11 @@ class ActivationEpilogue(ActivationKernel):
     def work(self, arguments: Any, thread: Thread) -> None:
         spec, out, column = self.spec, arguments.out, thread.tile * self.tiling.vector
         target = offset(out.address, (thread.token, out.row_stride), (column, spec.dtype.itemsize))
-        self.handshake.wait(target)
-        self.products.request()
+        self.pdl.wait(target)
+        self.products.start_loads()
 
         count = 2 if spec.gating == "halves" else 1
         inputs = [fragment(spec.dtype, self.tiles.bytes_read // spec.dtype.itemsize // count) for _ in range(count)]
-        self.products.receive(inputs)
+        self.products.finish_loads(inputs)
         result = self.result(Vector(column, thread.exists, [(None, each) for each in inputs]))
         store(target, result, spec.access, thread.exists)

@@ -8,10 +8,10 @@ import cutlass
 from cutlass import Float32, Uint32, Uint64, const_expr, cute
 
 from rope_kernels.dsl.fragments import Fragment, floats, fragment
-from rope_kernels.dsl.memory import load, load_once, offset, prefetch_run
+from rope_kernels.dsl.memory import load, load_streaming, offset, prefetch_bulk
 from rope_kernels.dsl.mma import multiply_add
-from rope_kernels.dsl.pdl import Handshake, fence
-from rope_kernels.dsl.select import Condition, both, when, where
+from rope_kernels.dsl.pdl import Pdl, scheduling_fence
+from rope_kernels.dsl.select import Condition, all_of, when, where
 from rope_kernels.ops.projection.spec import MMA_ROWS, MMA_TOKENS, RUN_COLUMNS, STEP_COLUMNS, ProjectionSpec
 from rope_kernels.spec import DType, Index
 from rope_kernels.tiling import WARP, ceil_div
@@ -34,7 +34,7 @@ class Row(NamedTuple):
     exists: Condition = True
 
     def at(self, column: Index, inside: Condition = True) -> "Row":
-        return Row(offset(self.address, (column, ITEMSIZE)), both(self.exists, inside))
+        return Row(offset(self.address, (column, ITEMSIZE)), all_of(self.exists, inside))
 
 
 class Cursors:
@@ -63,11 +63,11 @@ class Product:
         self.span = tiling.depth * spec.splits * STEP_COLUMNS
         self.is_long = spec.in_features > spec.splits * CHAIN_COLUMNS
         # The padding puts the sums that a warp stores together in different banks.
-        shape = self.tiles.rows + 4, tiling.tokens, spec.splits
+        shape = self.tiles.rows + 4, tiling.max_tokens, spec.splits
         self.shared = cute.make_tensor(cute.arch.alloc_smem(Float32, cute.size(shape), 16), shape)
 
     @cute.jit
-    def multiply(self, thread: Uint32, tokens: Uint32, handshake: Handshake) -> None:
+    def multiply(self, thread: Uint32, tokens: Uint32, pdl: Pdl) -> None:
         spec, tiling = self.spec, self.tiling
 
         # Find the work: two rows of each of a few tiles, one token of each eight, and a split of the columns.
@@ -75,12 +75,12 @@ class Product:
         split, first_row = warp % spec.splits, warp // spec.splits * (tiling.repeat * MMA_ROWS) + group
         column = split * RUN_COLUMNS + quarter * VECTOR
         weights = [self._weight(first_row + row).at(column) for row in range(0, tiling.repeat * MMA_ROWS, 8)]
-        xs = [self._x(group + first, tokens).at(column) for first in range(0, tiling.tokens, MMA_TOKENS)]
+        xs = [self._x(group + first, tokens).at(column) for first in range(0, tiling.max_tokens, MMA_TOKENS)]
 
         # Start the weights on their way while the previous kernel still runs.
-        if const_expr(handshake.enabled and spec.access >= 16):
+        if const_expr(pdl.enabled and spec.access >= 16):
             self._prefetch(warp + thread % WARP * (self.tiles.multiplying_threads // WARP))
-        handshake.wait(*[row.address for row in weights + xs])
+        pdl.wait(*[row.address for row in weights + xs])
 
         # Multiply, in rounds that take as many columns from each split.
         sums = [[_zeros(DType.FP32, 4) for _ in xs] for _ in range(tiling.repeat)]
@@ -113,14 +113,14 @@ class Product:
     def _weight_row(self, lane: Index, value: Index) -> tuple[Index, Condition]:
         outputs = self.tiles.outputs
         row, exists = outputs.weight_row(self.first_lane + lane, value)
-        return row, both(exists, outputs.lanes % self.tiling.lanes == 0 or self.first_lane + lane < outputs.lanes)
+        return row, all_of(exists, outputs.lanes % self.tiling.lanes == 0 or self.first_lane + lane < outputs.lanes)
 
     def _weight(self, place: Uint32) -> Row:
         """The block's row of that number."""
         tiles, weight = self.tiles, self.arguments.weight
         row, exists = self._weight_row(place // tiles.outputs.values, place % tiles.outputs.values)
         is_used = tiles.used_rows == tiles.rows or place < tiles.used_rows
-        return Row(offset(weight.address, (row, weight.row_stride)), both(exists, is_used))
+        return Row(offset(weight.address, (row, weight.row_stride)), all_of(exists, is_used))
 
     def _x(self, token: Uint32, tokens: Uint32) -> Row:
         """A spare token repeats the first, and nothing is stored from its sums."""
@@ -129,7 +129,7 @@ class Product:
 
     def _prefetch(self, place: Uint32) -> None:
         row, size = self._weight(place), min(PREFETCH_BYTES, ITEMSIZE * self.spec.in_features)
-        prefetch_run(row.address, size, both(place < self.tiles.rows, row.exists))
+        prefetch_bulk(row.address, size, all_of(place < self.tiles.rows, row.exists))
 
     def _round(self, sums: list[list[Fragment]], cursors: Cursors, column: Uint32) -> None:
         """Over the next `span` columns, with every load on its way before the first is used."""
@@ -139,9 +139,9 @@ class Product:
             runs, within = divmod(step * STEP_COLUMNS, RUN_COLUMNS)
             first = runs * spec.splits * RUN_COLUMNS + within
             steps.append((first, spec.in_features % self.span == 0 or column + first < spec.in_features))
-        by_weight = [[self._load(load_once, row.at(*step)) for row in weights] for step in steps]
+        by_weight = [[self._load(load_streaming, row.at(*step)) for row in weights] for step in steps]
         by_token = [[self._load(load, row.at(*step)) for row in xs] for step in steps]
-        fence()
+        scheduling_fence()
         for rows, tokens in zip(by_weight, by_token, strict=True):
             for of_tile, upper, lower in zip(sums, rows[::2], rows[1::2], strict=True):
                 for each, x in zip(of_tile, tokens, strict=True):

@@ -132,10 +132,10 @@ class ProjectionSpec(Spec):
         repeat, cluster = min(2, ceil_div(lanes * outputs.values, MMA_ROWS)), ceil_div(outputs.summed_lanes, lanes)
         depth = shape.depth if repeat == 1 else 2
         tiling = ProjectionTiling(
-            outputs.vector, repeat, tokens=tokens, cluster=cluster, lanes=lanes, depth=depth, in_turn=shape.in_turn
+            outputs.vector, repeat, max_tokens=tokens, cluster=cluster, lanes=lanes, depth=depth, in_turn=shape.in_turn
         )
         tiles = self.tiles(tiling)
-        return replace(tiling, threads=tiles.threads, together=tiles.resident_blocks)
+        return replace(tiling, threads=tiles.threads, min_blocks_per_sm=tiles.resident_blocks)
 
 
 class Outputs:
@@ -198,16 +198,18 @@ class ProjectionTiles:
     bytes_read = bytes_written = 0  # the schedule has no choice to make
 
     def __init__(self, spec: ProjectionSpec, tiling: ProjectionTiling) -> None:
-        assert tiling.tokens is not None
+        assert tiling.max_tokens is not None
         self.outputs = spec.outputs
         self.used_rows, group = tiling.lanes * self.outputs.values, tiling.repeat * MMA_ROWS
         self.rows = ceil_div(self.used_rows, group) * group
         self.multiplying_threads = self.rows // group * spec.splits * WARP
         self.first_finisher = 0 if tiling.in_turn else self.multiplying_threads
-        finishers = ceil_div(tiling.lanes * tiling.tokens, WARP) * WARP
+        finishers = ceil_div(tiling.lanes * tiling.max_tokens, WARP) * WARP
         self.threads = max(self.multiplying_threads, self.first_finisher + finishers)
 
-        warps = 4 * (REGISTERS_PER_LANE // _registers(tiling.depth, tiling.repeat, tiling.tokens, self.outputs.values))
+        warps = 4 * (
+            REGISTERS_PER_LANE // _registers(tiling.depth, tiling.repeat, tiling.max_tokens, self.outputs.values)
+        )
         self.resident_blocks = max(1, warps * WARP // self.threads)
         self.blocks = ceil_div(self.outputs.lanes, tiling.lanes)
         self.threads_per_token = self.blocks * self.threads

@@ -10,7 +10,7 @@ from rope_kernels.dsl.heads import Cell, head_address
 from rope_kernels.dsl.inputs import HeadInputs
 from rope_kernels.dsl.kernel import Kernel, Thread
 from rope_kernels.dsl.rotation import rotate
-from rope_kernels.dsl.select import both, pick
+from rope_kernels.dsl.select import all_of, pick
 from rope_kernels.spec import Index
 
 
@@ -31,21 +31,21 @@ class RopeKernel(Kernel):
         inputs = HeadInputs(source, thread, heads, [[cell] for cell in cells])
         targets = [head_address(target, thread.token, head) for head, _ in heads]
         reader = self.angle_reader(arguments, thread, index)
-        self.handshake.wait()
+        self.pdl.wait()
 
         # Load.
-        inputs.request()
-        is_live, (angles,) = reader.read(self.handshake)
+        inputs.start_loads()
+        has_position, (angles,) = reader.read(self.pdl)
 
-        # Rotate, unless this is padding or a part of the head that stays still.
-        turns = both(is_live, tiles.rotates(index))
-        if turns:
-            for turning in cells:
-                round_into(turning.values, rotate(spec.rotation, floats(turning.values), angles))
+        # Rotate, unless this is padding or a NoPE part of the head.
+        rotates = all_of(has_position, tiles.rotates(index))
+        if rotates:
+            for rotating in cells:
+                round_into(rotating.values, rotate(spec.rotation, floats(rotating.values), angles))
 
         # Store what has changed or moved.
         for cell, address in zip(cells, targets, strict=True):
-            cell.store(address, turns if spec.in_place else turns | inputs.differ(target.address))
+            cell.store(address, rotates if spec.in_place else rotates | inputs.is_out_of_place(target.address))
 
     def angle_reader(self, arguments: Any, thread: Thread, cell: Index) -> Any:
         return AngleReader(self.spec.angles, self.tiles, arguments, thread, [cell])

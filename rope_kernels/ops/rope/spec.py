@@ -24,7 +24,7 @@ class RopeSpec(Spec):
 
     @property
     def whole_head(self) -> bool:
-        """Whether there are channels that do not rotate, and must be copied."""
+        """Whether there are NoPE channels, which do not rotate, to copy."""
         return not self.in_place and self.rotation.rotary_dim < self.rotation.head_dim
 
     @property
@@ -44,7 +44,7 @@ class RopeSpec(Spec):
         return HeadTiles(self, tiling, self.rotation, self.heads, whole_head=self.whole_head)
 
     def tilings(self) -> tuple[Tiling, ...]:
-        plain = Tiling(self.widest_vector, late_release=bool(self.angles.axes))
+        plain = Tiling(self.widest_vector, late_trigger=bool(self.angles.axes))
         if not self.angles.axes:
             return (plain,)
         single = self.tiles(plain)
@@ -52,11 +52,11 @@ class RopeSpec(Spec):
         if single.chunks_per_cell == 2 and plain.vector * self.dtype.itemsize >= 16:
             short = replace(plain, vector=8 // self.dtype.itemsize)
             if len(self.angles.runs(single.cell_size // 2)) > 2:  # scattered angles are worth sharing
-                return replace(short, capacity=400), replace(plain, repeat=min(4, self.q_heads))
-            return replace(short, capacity=2600), plain
+                return replace(short, max_threads_per_sm=400), replace(plain, repeat=min(4, self.q_heads))
+            return replace(short, max_threads_per_sm=2600), plain
         # Two heads a thread share one read of the angles, if they are narrow or fill a warp evenly.
         if single.chunks_per_cell == 1 and (single.lanes <= 8 or single.lanes == 16) and self.q_heads > 1:
-            return replace(plain, capacity=2048), replace(plain, repeat=2)
+            return replace(plain, max_threads_per_sm=2048), replace(plain, repeat=2)
         return (plain,)
 
     def unused(self) -> set[str]:

@@ -5,16 +5,16 @@ from typing import Any
 
 from cutlass import cute
 
+from rope_kernels.dsl.amax import thread_amax, warp_amax
 from rope_kernels.dsl.angles import AngleReader, CellAngles
 from rope_kernels.dsl.fragments import Fragment, floats, fragment, round_into
 from rope_kernels.dsl.heads import head_address
 from rope_kernels.dsl.kernel import Kernel, Thread
-from rope_kernels.dsl.largest import across_lanes, largest_of
 from rope_kernels.dsl.memory import load, offset, prefetch, store
 from rope_kernels.dsl.quantizers import Encoder
 from rope_kernels.dsl.rotation import rotate
 from rope_kernels.dsl.scales import ScaleRow
-from rope_kernels.dsl.select import both, when
+from rope_kernels.dsl.select import all_of, when
 
 
 class QuantizedTailKernel(Kernel):
@@ -37,35 +37,35 @@ class QuantizedTailKernel(Kernel):
         targets = [offset(head_address(arguments.q_out, thread.token, head), written) for head, _ in heads]
         width = spec.q_heads * head_dim
         scales = arguments.scales_out and ScaleRow(quantizer, arguments.scales_out, thread.token, width)
-        places = [scales.address(column) for column in columns if scales]
+        scale_addresses = [scales.address(column) for column in columns if scales]
         for source, (_, exists) in zip(sources, heads, strict=True):
-            prefetch(source, both(thread.prefetches, exists))
+            prefetch(source, all_of(thread.prefetches, exists))
         reader = AngleReader(spec.angles, tiles, arguments, thread, cells)
-        self.handshake.wait(*sources, *targets, *places, *reader.addresses)
+        self.pdl.wait(*sources, *targets, *scale_addresses, *reader.addresses)
 
         # Load.
         encoder = Encoder(quantizer, arguments.scale, self.has_fp4)
         for source, vector, (_, exists) in zip(sources, vectors, heads, strict=True):
             load(source, vector, spec.access, exists)
-        is_live, angles = reader.read(self.handshake)
+        has_position, angles = reader.read(self.pdl)
         if scales and quantizer.layout == "tiled":
             scales.zero_padding(thread.tokens, thread.tile, tiles.threads_per_token)
 
         # Rotate the tail, unless this is padding, and round it as the plain op does.
         for place, cell in enumerate(cells):
-            when(both(is_live, tiles.rotates(cell)), partial(self._rotate, vectors, place, angles[place]))
+            when(all_of(has_position, tiles.rotates(cell)), partial(self._rotate, vectors, place, angles[place]))
 
         # Find each group's scale, and store.
         results = [floats(vector) for vector in vectors]
-        steps = [encoder.step(across_lanes(largest_of(y), tiles.lanes)) for y in results]
-        for index, (y, step, (_, exists)) in enumerate(zip(results, steps, heads, strict=True)):
+        group_scales = [encoder.group_scale(warp_amax(thread_amax(y), tiles.lanes)) for y in results]
+        for index, (y, scale, (_, exists)) in enumerate(zip(results, group_scales, heads, strict=True)):
             if spec.round_trip:
-                round_into(vectors[index], encoder.round_trip(y, step))
+                round_into(vectors[index], encoder.round_trip(y, scale))
                 store(targets[index], vectors[index], spec.access, exists)
             else:
-                store(targets[index], encoder.codes(y, step), spec.code_access(quantizer), exists)
+                store(targets[index], encoder.codes(y, scale), spec.code_access(quantizer), exists)
             if scales:
-                scales.store(places[index], columns[index], step.stored, exists)
+                scales.store(scale_addresses[index], columns[index], scale.stored, exists)
 
     def _rotate(self, vectors: list[Fragment], place: int, angles: CellAngles) -> None:
         for vector in vectors:

@@ -20,7 +20,7 @@ class QuantizedTailSpec(RopeSpec):
     """A rotation of each head's tail, and then the quantizer over the whole head.
 
     Attributes:
-        round_trip: The output is what the codes stand for.
+        round_trip: The output is dequantized again.
     """
 
     quantizer: Quantizer
@@ -36,9 +36,10 @@ class QuantizedTailSpec(RopeSpec):
     def tilings(self) -> tuple[Tiling, ...]:
         """Short vectors, then the widest, then two heads for one read of the angles."""
         by_position, vector = bool(self.angles.axes), self.widest_vector
-        wide = Tiling(vector, late_release=by_position)
-        small = replace(wide, vector=min(vector, 4), capacity=200)
-        return (small, wide) if self.q_heads == 1 else (small, replace(wide, capacity=2048), replace(wide, repeat=2))
+        wide = Tiling(vector, late_trigger=by_position)
+        small = replace(wide, vector=min(vector, 4), max_threads_per_sm=200)
+        middle, large = replace(wide, max_threads_per_sm=2048), replace(wide, repeat=2)
+        return (small, wide) if self.q_heads == 1 else (small, middle, large)
 
     def unused(self) -> set[str]:
         needed = {"scales_out": self.quantizer.has_scales and not self.round_trip, "scale": self.quantizer.takes_scale}
@@ -56,7 +57,7 @@ class QuantizedTailSpec(RopeSpec):
 class TailTiles:
     """A thread has one vector in each of `repeat` heads, in the order of the channels, so a group is in one warp.
 
-    A vector is cut into cells that turn or stay as a whole. Cells are numbered from the tail's first.
+    A vector is cut into cells that are all RoPE or all NoPE. Cells are numbered from the tail's first.
     """
 
     def __init__(self, spec: QuantizedTailSpec, tiling: Tiling) -> None:
@@ -83,5 +84,5 @@ class TailTiles:
         return heads, channel, [cell + step for step in range(self.vector // self.cell_size)]
 
     def rotates(self, cell: Index) -> Index:
-        """A cell before the tail is huge on the GPU, whose indices are unsigned."""
+        """Whether a cell is in the tail. One before it is negative on the host, and huge on the GPU."""
         return (cell >= 0) & (cell < self.rotating_cells)

@@ -111,7 +111,7 @@ def test_a_launch_has_the_same_blocks_for_any_tokens_of_a_tiling(geometry, launc
         geometry.call(tokens, "cpu", op=op).execute()
         launch = launches.pop()
         tiling, spec = launch.variant.tiling, launch.variant.spec
-        assert (launch.tokens, tiling.tokens, launch.blocks % tiling.cluster) == (tokens, limit, 0)
+        assert (launch.tokens, tiling.max_tokens, launch.blocks % tiling.cluster) == (tokens, limit, 0)
         assert (launch.pdl, launch.cluster) == (True, (tiling.cluster, 1, 1) if tiling.cluster > 1 else None)
         assert launch.blocks * spec.tiles(tiling).used_rows == op.options["out_features"]
 
