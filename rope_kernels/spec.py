@@ -94,9 +94,10 @@ class Spec(ABC):
     @abstractmethod
     def tiles(self, tiling: Tiling) -> Tiles: ...
 
+    @property
     @abstractmethod
-    def kernel(self) -> Any:
-        """The `Kernel` subclass. Import it here, so that only a compile loads the DSL."""
+    def kernel(self) -> str:
+        """The `Kernel` subclass, as "module:Class". It is a name so that only a compile imports the DSL."""
 
     def unused(self) -> set[str]:
         """The arguments that the kernel never reads. Each 64 bytes of them would be a miss in the constant cache."""

@@ -23,6 +23,12 @@ def fragment(dtype: DType, count: int) -> Fragment:
     return cute.make_rmem_tensor(count, ELEMENT_TYPES[dtype])
 
 
+def zeros(dtype: DType, count: int) -> Fragment:
+    values = fragment(dtype, count)
+    values.fill(0.0)
+    return values
+
+
 def floats(source: Fragment) -> list[Float32]:
     if source.element_type is cutlass.BFloat16 and cute.size(source) > 1:
         # One instruction a value. The DSL's own conversion takes two for the upper half of a word.

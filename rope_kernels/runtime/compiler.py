@@ -7,6 +7,7 @@ import threading
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import NamedTuple
 
 from packaging.version import Version
@@ -142,7 +143,7 @@ def _run_dsl(variant: Variant) -> cache.Code:
     spec, tiling, parameters, pdl, arch = variant
     if arch.name not in Arch.__members__:
         raise ArchitectureError(arch.name)
-    kernel = spec.kernel()(spec, tiling, parameters, pdl, arch.has_fp4)
+    kernel = resolve_name(spec.kernel)(spec, tiling, parameters, pdl, arch.has_fp4)
     name = re.sub(r"\W", "_", f"rk_{kernel.name}_{spec.dtype.name.lower()}", flags=re.ASCII)
     kernel.kernel.set_name_prefix(name, remove_cutlass_symbol=True, keep_mangled_name=False)
     with tempfile.TemporaryDirectory() as folder:

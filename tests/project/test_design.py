@@ -16,7 +16,10 @@ ORDER = [
     "__main__", "demo", "integrations", "__init__", "ops", "configs", "tables", "quantization", "runtime", "checks",
     "torch_private", "dtypes", "dsl", "tiling", "arguments", "spec", "source",
 ]  # fmt: skip
-KERNEL_FILES = {"kernel.py", "quantizing.py", "outputs.py", "product.py", "device_math.py", "compiler.py"}
+KERNEL_FILES = {
+    "kernel.py", "quantizing.py", "outputs.py", "mainloop.py", "operands.py", "epilogue_kernels.py", "device_math.py",
+    "compiler.py",
+}  # fmt: skip
 
 
 def imports(path):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import rope_kernels as rk
+from rope_kernels.ops.rope.kernel import RopeKernel
 from rope_kernels.ops.rope.spec import RopeSpec
 from tests.support.geometries import rope
 from tests.support.memory import assert_same_bits
@@ -38,16 +39,14 @@ def test_it_gets_the_checks_tracing_and_pickles(device):
     assert_same_bits(a, expected)
 
 
+class RenamedKernel(RopeKernel):
+    name = "renamed"
+
+
 def test_a_subclassed_spec_compiles_its_own_kernel():
-    from rope_kernels.ops.rope.kernel import RopeKernel
-
-    class RenamedKernel(RopeKernel):
-        name = "renamed"
-
     @dataclass(frozen=True)
     class RenamedSpec(RopeSpec):
-        def kernel(self):
-            return RenamedKernel
+        kernel = f"{__name__}:RenamedKernel"
 
     class RenamedForward(rk.RoPEForward):
         def _spec(self, access, mode):

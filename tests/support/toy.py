@@ -40,6 +40,8 @@ class AddForward(rk.Forward):
 class AddSpec(Spec):
     width: int
 
+    kernel = f"{__name__}:AddKernel"
+
     @property
     def vector(self):
         return gcd(self.access // self.dtype.itemsize, self.width)
@@ -50,9 +52,6 @@ class AddSpec(Spec):
     def tiles(self, tiling):
         size = tiling.vector * self.dtype.itemsize
         return SimpleNamespace(threads_per_token=self.width // tiling.vector, bytes_read=2 * size, bytes_written=size)
-
-    def kernel(self):
-        return AddKernel
 
 
 class AddKernel(Kernel):

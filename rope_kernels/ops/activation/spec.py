@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from math import gcd
-from typing import Any, Literal
+from typing import Literal
 
 from rope_kernels.ops.activation.language import Formula, Gating
 from rope_kernels.spec import Index, Quantizer, Spec, Tiling
@@ -61,11 +61,12 @@ class ActivationSpec(Spec):
     def needs_fp8(self) -> bool:
         return bool(self.quantizer and self.quantizer.needs_fp8)
 
-    def kernel(self) -> Any:
-        from rope_kernels.ops.activation.kernel import ActivationKernel
-        from rope_kernels.ops.activation.quantizing import PerGroupKernel, PerTokenKernel
-
-        return PerTokenKernel if self.is_per_token else PerGroupKernel if self.quantizer else ActivationKernel
+    @property
+    def kernel(self) -> str:
+        if self.quantizer:
+            name = "PerTokenKernel" if self.is_per_token else "PerGroupKernel"
+            return f"rope_kernels.ops.activation.quantizing:{name}"
+        return "rope_kernels.ops.activation.kernel:ActivationKernel"
 
     def _plain(self) -> tuple[Tiling, ...]:
         """Four elements a thread while more threads help, then the widest accesses, and at least 8 bytes of output."""

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from math import gcd
-from typing import Any
 
 from rope_kernels.ops.rope.spec import RopeSpec
 from rope_kernels.spec import DType, Norm, Tiling
@@ -19,6 +18,8 @@ class FusedSpec(RopeSpec):
     cache_dtype: DType | None
     v_head_dim: int
     per_head_scales: bool
+
+    kernel = "rope_kernels.ops.fused.kernel:FusedKernel"
 
     @property
     def quantizes_q(self) -> bool:
@@ -59,11 +60,6 @@ class FusedSpec(RopeSpec):
 
     def needs_fp8(self) -> bool:
         return self.quantizes_q or self.quantizes_cache
-
-    def kernel(self) -> Any:
-        from rope_kernels.ops.fused.kernel import FusedKernel
-
-        return FusedKernel
 
     @property
     def _fits_80_registers(self) -> bool:

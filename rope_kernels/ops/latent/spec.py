@@ -67,6 +67,8 @@ class LatentSpec(RopeSpec):
     cache: DType | PackedRow
     has_row_outputs: bool
 
+    kernel = "rope_kernels.ops.latent.kernel:LatentKernel"
+
     @property
     def packed(self) -> PackedRow | None:
         return self.cache if isinstance(self.cache, PackedRow) else None
@@ -124,11 +126,6 @@ class LatentSpec(RopeSpec):
 
     def needs_fp8(self) -> bool:
         return self.cache is not self.dtype or self.q_dtype is not self.dtype
-
-    def kernel(self) -> Any:
-        from rope_kernels.ops.latent.kernel import LatentKernel
-
-        return LatentKernel
 
 
 class LatentTiles:

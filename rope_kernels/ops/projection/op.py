@@ -16,6 +16,7 @@ from rope_kernels.dtypes import STORAGE_TYPES
 from rope_kernels.ops.activation import ActivationForward
 from rope_kernels.ops.activation.language import Formula
 from rope_kernels.ops.fused import FusedRoPEForward
+from rope_kernels.ops.projection.epilogues import ActivationEpilogue, FusedEpilogue
 from rope_kernels.ops.projection.spec import MAX_TOKENS, ProjectionSpec
 from rope_kernels.runtime.devices import Stream
 from rope_kernels.runtime.forward import OWN_TABLE, Forward
@@ -23,6 +24,7 @@ from rope_kernels.runtime.forward import OWN_TABLE, Forward
 MAX_FEATURES = 2**24
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 IDENTITY = Formula("plain", "plain", (), (0,))
+EPILOGUES: dict[type, Any] = {FusedRoPEForward: FusedEpilogue, ActivationForward: ActivationEpilogue}
 
 
 class ProjectionForward(Forward):
@@ -85,11 +87,12 @@ class ProjectionForward(Forward):
         self._epilogue: Any = self._then or ActivationForward(
             IDENTITY, width=integer("out_features", out_features), dtype=self._dtype, alignment=self._alignment
         )
-        self._out_features = integer("out_features", sum(self._inputs().values()), maximum=MAX_FEATURES)
+        inputs = self._spec(self._alignment, False).epilogue.inputs
+        self._out_features = integer("out_features", sum(inputs.values()), maximum=MAX_FEATURES)
         if out_features is not None and integer("out_features", out_features) != self._out_features:
             raise ValueError(f"out_features must be {self._out_features}, which then reads, got {out_features}")
         tensor_specs = self._epilogue._tensors(False)
-        self._argument_names = tuple(name for name in tensor_specs if name not in (*self._inputs(), "up", OWN_TABLE))
+        self._argument_names = tuple(name for name in tensor_specs if name not in (*inputs, "up", OWN_TABLE))
         self._wanted = ", ".join(name for name in self._argument_names if not tensor_specs[name].refused)
 
     def execute(
@@ -119,26 +122,13 @@ class ProjectionForward(Forward):
             raise TypeError(f"execute takes {self._wanted} for then, got {', '.join(arguments)}")
         self._execute(tensors, stream)
 
-    def _checked(self, then: FusedRoPEForward | ActivationForward) -> FusedRoPEForward | ActivationForward:
-        """A copy of it, with this op's alignment."""
-        options = {**then.options, "alignment": self._alignment}
-        if options["dtype"] != self._dtype:
-            raise ValueError(f"dtype must be {options['dtype']}, as that of then is, got {self._dtype}")
-        if isinstance(then, FusedRoPEForward):
-            if options["cache_dtype"] is None:
-                raise ValueError("then must have a cache_dtype, since V is written nowhere else, got None")
-            return FusedRoPEForward(**options)
-        if options["quantize"] or options["masked"]:
-            raise ValueError(f"then must neither quantize nor be masked, got {then!r}")
-        return ActivationForward(**options)
-
-    def _inputs(self) -> dict[str, int]:
-        """The tensors that the product stands for, with their widths."""
-        spec = self._epilogue._spec(self._alignment, False)
-        if isinstance(self._epilogue, ActivationForward):
-            return {"x": spec.width * (1 if spec.gating == "plain" else 2)}
-        head_dim = spec.rotation.head_dim
-        return {"q": spec.q_heads * head_dim, "k": spec.k_heads * head_dim, "v": spec.k_heads * spec.v_head_dim}
+    def _checked(self, then: Forward) -> Any:
+        """A copy of `then`, with this op's alignment."""
+        if then.options["dtype"] != self._dtype:
+            raise ValueError(f"dtype must be {then.options['dtype']}, as that of then is, got {self._dtype}")
+        kind = next(kind for kind in type(then).__mro__ if kind in EPILOGUES)
+        EPILOGUES[kind].check(then)
+        return kind(**{**then.options, "alignment": self._alignment})
 
     def _tensors(self, mode: bool) -> Mapping[str, TensorSpec]:
         tensor_specs = {
@@ -154,14 +144,14 @@ class ProjectionForward(Forward):
         }
 
     def _spec(self, access: int, mode: bool) -> ProjectionSpec:
-        then = self._epilogue._spec(access, False)
-        return ProjectionSpec(STORAGE_TYPES[self._dtype], access, self._in_features, then, self._bias)
+        then, kind = self._epilogue._spec(access, False), EPILOGUES[type(self._epilogue)]
+        return ProjectionSpec(STORAGE_TYPES[self._dtype], access, self._in_features, then, kind, self._bias)
 
     def _reference(self, tensors: Any) -> None:
         """In float64, so that no bit depends on the batch or on torch's settings, short of a tie."""
         product = (tensors.x.double() @ tensors.weight.double().T).float()
         y = (product if tensors.bias is None else product + tensors.bias.float()).to(self._dtype)
-        widths = self._inputs()
+        widths = self._spec(self._alignment, False).epilogue.inputs
         inputs = dict(zip(widths, y.split(list(widths.values()), dim=1), strict=True))
         self._epilogue._reference(SimpleNamespace(**vars(tensors) | inputs, up=None))
 

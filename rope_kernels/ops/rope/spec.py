@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from math import gcd
-from typing import Any
 
 from rope_kernels.spec import Angles, Rotation, Spec, Tiling
 from rope_kernels.tiling import HeadTiles
@@ -21,6 +20,8 @@ class RopeSpec(Spec):
     rotation: Rotation
     angles: Angles
     in_place: bool
+
+    kernel = "rope_kernels.ops.rope.kernel:RopeKernel"
 
     @property
     def whole_head(self) -> bool:
@@ -68,8 +69,3 @@ class RopeSpec(Spec):
             "sin": self.angles.storage in ("split", "channels"),
         }
         return {name for name, is_needed in needed.items() if not is_needed}
-
-    def kernel(self) -> Any:
-        from rope_kernels.ops.rope.kernel import RopeKernel
-
-        return RopeKernel

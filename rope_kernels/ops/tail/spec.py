@@ -26,6 +26,8 @@ class QuantizedTailSpec(RopeSpec):
     quantizer: Quantizer
     round_trip: bool
 
+    kernel = "rope_kernels.ops.tail.kernel:QuantizedTailKernel"
+
     @property
     def widest_vector(self) -> int:
         return gcd(8, self.rotation.head_dim)
@@ -47,11 +49,6 @@ class QuantizedTailSpec(RopeSpec):
 
     def needs_fp8(self) -> bool:
         return self.quantizer.needs_fp8
-
-    def kernel(self) -> Any:
-        from rope_kernels.ops.tail.kernel import QuantizedTailKernel
-
-        return QuantizedTailKernel
 
 
 class TailTiles:

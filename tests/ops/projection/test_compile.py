@@ -48,7 +48,7 @@ def test_every_normed_head_fits_in_a_block(interleaved):
         then = fused(16, 2, head_dim, rotary_dim=head_dim // 2 * 2, interleaved=interleaved, cache_dtype=torch.bfloat16)
         spec = projection(4096, then).construct()._spec(16, False)
         for tiling in spec.tilings():
-            assert 4 * (spec.tiles(tiling).rows + 4) * tiling.max_tokens * spec.splits < 47 * 1024, head_dim
+            assert 4 * (spec.tiles(tiling).rows + 4) * tiling.max_tokens * spec.split_k < 47 * 1024, head_dim
             assert tiling.threads <= 1024, head_dim
 
 

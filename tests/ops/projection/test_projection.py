@@ -36,7 +36,7 @@ def test_every_branch(geometry, device):
 def test_every_branch_where_the_same_warps_run_the_epilogue(geometry):
     with crowded():
         op = geometry.construct().prepare()
-        assert op._spec(op.options["alignment"], False).tilings()[-1].in_turn
+        assert op._spec(op.options["alignment"], False).tilings()[-1].reuse_mma_warps
     for tokens, layout in [(17, GAPS), (32, OUT_OF_PLACE)]:
         geometry.call(tokens, "cuda", layout, op).check()
 
@@ -119,8 +119,8 @@ def test_a_nan_spoils_its_own_token_alone(geometry, device):
 def test_the_epilogues_threads_take_each_weight_row_once(then):
     assume(then.options["dtype"] is not torch.float32 and then.options.get("cache_dtype", True))
     op = projection(8, then).construct()
-    outputs = op._spec(op.options["alignment"], False).outputs
-    rows, exists = np.broadcast_arrays(*outputs.weight_row(*np.indices((outputs.lanes, outputs.values))))
+    epilogue = op._spec(op.options["alignment"], False).epilogue
+    rows, exists = np.broadcast_arrays(*epilogue.weight_row(*np.indices((epilogue.lanes, epilogue.values))))
     assert sorted(rows[exists.astype(bool)]) == list(range(op.options["out_features"]))
 
 
