@@ -63,10 +63,6 @@ class Tiling:
     max_tokens: int | None = None
     cluster: int = 1
 
-    def serves(self, tokens: int, threads: int, sm_count: int) -> bool:
-        limit = self.max_threads_per_sm
-        return tokens <= (self.max_tokens or tokens) and (limit is None or threads <= limit * sm_count)
-
 
 class Tiles(Protocol):
     """How a tiling divides a token among threads, and the bytes that each of them moves."""
@@ -99,9 +95,13 @@ class Spec(ABC):
     def kernel(self) -> str:
         """The `Kernel` subclass, as "module:Class". It is a name so that only a compile imports the DSL."""
 
+    def uses(self) -> dict[str, object]:
+        """For each argument that only some options need, whether this kernel uses it."""
+        return {}
+
     def unused(self) -> set[str]:
-        """The arguments that the kernel never reads. Each 64 bytes of them would be a miss in the constant cache."""
-        return set()
+        """The arguments to leave out of a launch. Each 64 bytes of them would be a miss in the constant cache."""
+        return {name for name, is_used in self.uses().items() if not is_used}
 
     def needs_fp8(self) -> bool:
         return False

@@ -1,6 +1,6 @@
 """Finds and loads the cosines and sines of one thread's pairs."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from cutlass import Float32, Int64, Uint32
 
@@ -15,13 +15,8 @@ from rope_kernels.spec import Angles, Index
 from rope_kernels.tiling import HeadTiles
 
 CellAngles = list[CosSin]
-
-
-class Source(NamedTuple):
-    """Where a run's cosines and its sines are, or its complex numbers, with the registers for each."""
-
-    parts: list[tuple[Index, Fragment]]
-    exists: Condition
+# The address and registers of a run's cosines and of its sines, or of its complex numbers, and whether it exists.
+Source = tuple[list[tuple[Index, Fragment]], Condition]
 
 
 class AngleReader:
@@ -88,7 +83,7 @@ class AngleReader:
                 ]
                 if angles.storage == "halves":
                     addresses.append(addresses[0] + angles.columns(self.tiles.rotation.pairs) * itemsize)
-                sources.append(Source(list(zip(addresses, registers, strict=True)), exists))
+                sources.append((list(zip(addresses, registers, strict=True)), exists))
         return sources
 
     def _unpack(self, runs: list[list[Fragment]]) -> CellAngles:

@@ -16,11 +16,8 @@ TO_INTEGER = 2.0**23
 
 
 def fp8_pair(first: Float32, second: Float32, name: str = "e4m3") -> Int16:
-    return cute.arch.inline_ptx(
-        f"cvt.rn.satfinite.{name}x2.f32 {{$w0}}, {{$r0}}, {{$r1}};",
-        write_only_types=[Int16],
-        read_only_args=[second, first],
-    )
+    instruction = f"cvt.rn.satfinite.{name}x2.f32 {{$w0}}, {{$r0}}, {{$r1}};"
+    return cute.arch.inline_ptx(instruction, write_only_types=[Int16], read_only_args=[second, first])
 
 
 def fp8_into(target: Fragment, values: Sequence[Float32], name: str = "e4m3") -> None:
@@ -30,9 +27,8 @@ def fp8_into(target: Fragment, values: Sequence[Float32], name: str = "e4m3") ->
 
 
 def e4m3_pair_values(pair: Int16) -> list[Float32]:
-    return _halves(
-        cute.arch.inline_ptx("cvt.rn.f16x2.e4m3x2 {$w0}, {$r0};", write_only_types=[Int32], read_only_args=[pair])
-    )
+    instruction = "cvt.rn.f16x2.e4m3x2 {$w0}, {$r0};"
+    return _halves(cute.arch.inline_ptx(instruction, write_only_types=[Int32], read_only_args=[pair]))
 
 
 def e4m3_codes(values: Sequence[Float32]) -> Fragment:
@@ -90,11 +86,8 @@ def _e2m1_value(value: Float32) -> Float32:
 
 def _through_e2m1(instruction: str, first: Float32, second: Float32) -> Uint32:
     """Convert a pair to E2M1, then widen that byte to a word by `instruction`: the DSL has no byte registers."""
-    return cute.arch.inline_ptx(
-        f"{{ .reg .b8 pair; cvt.rn.satfinite.e2m1x2.f32 pair, {{$r0}}, {{$r1}}; {instruction} {{$w0}}, pair; }}",
-        write_only_types=[Uint32],
-        read_only_args=[second, first],
-    )
+    text = f"{{ .reg .b8 pair; cvt.rn.satfinite.e2m1x2.f32 pair, {{$r0}}, {{$r1}}; {instruction} {{$w0}}, pair; }}"
+    return cute.arch.inline_ptx(text, write_only_types=[Uint32], read_only_args=[second, first])
 
 
 def _halves(word: Int32) -> list[Float32]:

@@ -5,15 +5,7 @@ from typing import Any
 
 from cutlass import Int32, Int64, Uint32, const_expr, cute
 
-from rope_kernels.arguments import (
-    CountedIndicesArg,
-    DenseArg,
-    ExpertsArg,
-    ExpertScaleArg,
-    GroupScalesArg,
-    IndicesArg,
-    RowsArg,
-)
+from rope_kernels import arguments as kinds
 from rope_kernels.dsl.indices import guess_index, join_words, load_index_words
 from rope_kernels.dsl.kernel import Thread
 from rope_kernels.dsl.memory import offset
@@ -35,9 +27,8 @@ class LiveRows:
 
     def __init__(self, arguments: Any, per_row: int, team_size: int) -> None:
         self.arguments, self.counts, self.per_row, self.team_size = arguments, arguments.counts, per_row, team_size
-        self.listed = CountedIndicesArg(
-            self.counts.address, self.counts.stride, self.counts.experts, self.counts.itemsize
-        )
+        address, stride, itemsize, experts, _ = self.counts
+        self.listed = kinds.CountedIndicesArg(address, stride, experts, itemsize)
         self.thread = Uint32(cute.arch.thread_idx()[0])
         self.lane = self.thread % WARP
 
@@ -80,7 +71,7 @@ class LiveRows:
 
         def read() -> None:
             exists = self.lane < Uint32(self.counts.experts)
-            listed = IndicesArg(self.counts.address, self.counts.stride, axis_stride=0, itemsize=self.counts.itemsize)
+            listed = kinds.IndicesArg(self.counts.address, self.counts.stride, 0, self.counts.itemsize)
             count = guess_index(listed, where(exists, self.lane, Uint32(0)))
             shared[self.lane] = where(exists, self._clamped(Int64(Int32(count))), Uint32(0))
 
@@ -115,12 +106,12 @@ def _of_expert(arguments: Any, expert: Uint32) -> Any:
     """One expert's slice of the arguments, as a kernel with no experts takes them."""
     records: dict[str, Any] = {}
     for role, record in arguments._asdict().items():
-        if isinstance(record, ExpertsArg | ExpertScaleArg):
+        if isinstance(record, kinds.ExpertsArg | kinds.ExpertScaleArg):
             address = offset(record.address, (expert, record.expert_stride))
-            if isinstance(record, ExpertScaleArg):
-                records[role] = DenseArg(address)
+            if isinstance(record, kinds.ExpertScaleArg):
+                records[role] = kinds.DenseArg(address)
             elif role == "scales_out":
-                records[role] = GroupScalesArg(address, record.stride)
+                records[role] = kinds.GroupScalesArg(address, record.stride)
             else:
-                records[role] = RowsArg(address, record.stride, arguments.counts.rows)
+                records[role] = kinds.RowsArg(address, record.stride, arguments.counts.rows)
     return arguments._replace(**records)

@@ -1,14 +1,17 @@
-"""One thread's cell of one head, held in registers."""
+"""One thread's cells of its heads, held in registers."""
 
 from cutlass import Float32, cute
 
 from rope_kernels.arguments import HeadsArg
 from rope_kernels.dsl.fragments import Fragment, floats, fragment
+from rope_kernels.dsl.kernel import Thread
 from rope_kernels.dsl.memory import LINE_BYTES, load, offset, prefetch, store
 from rope_kernels.dsl.quantizers import quantize_into
 from rope_kernels.dsl.select import Condition, all_of
 from rope_kernels.spec import DType, Index
 from rope_kernels.tiling import HeadTiles
+
+Heads = list[tuple[Index, Condition]]  # each with whether it exists
 
 
 def head_address(heads: HeadsArg, token: Index, head: Index) -> Index:
@@ -29,14 +32,10 @@ class Cell:
         self.values = fragment(dtype, tiles.cell_size)
         self.itemsize = dtype.itemsize
         self.access = min(tiles.vector * dtype.itemsize, max(tiles.access, dtype.itemsize))
-        self.chunks: list[tuple[Fragment, Index, Condition]] = [
-            (
-                cute.local_tile(self.values, (tiles.vector,), (part,)),
-                channel,
-                all_of(exists, chunk_exists, width is None or channel < width),
-            )
-            for part, (channel, chunk_exists) in enumerate(tiles.chunks(index))
-        ]
+        self.chunks: list[tuple[Fragment, Index, Condition]] = []
+        for part, (channel, chunk_exists) in enumerate(tiles.chunks(index)):
+            registers = cute.local_tile(self.values, (tiles.vector,), (part,))
+            self.chunks.append((registers, channel, all_of(exists, chunk_exists, width is None or channel < width)))
 
     def prefetch(self, head: Index, condition: Condition) -> None:
         """Prefetch each chunk to L2, or the first alone if the head fits in one cache line."""
@@ -53,6 +52,32 @@ class Cell:
     def store(self, head: Index, condition: Condition = True) -> None:
         for registers, channel, exists in self.chunks:
             store(offset(head, (channel, self.itemsize)), registers, self.access, all_of(exists, condition))
+
+
+class HeadInputs:
+    """A thread's cells, from memory. A projection has `GemmResults` in their place.
+
+    Attributes:
+        addresses: The ones that can be computed before the PDL wait.
+    """
+
+    def __init__(self, source: HeadsArg, thread: Thread, heads: Heads, cells: list[list[Cell]]) -> None:
+        self.source = source
+        self.addresses = [head_address(source, thread.token, head) for head, _ in heads]
+        self.reads = [(cell, at) for of_head, at in zip(cells, self.addresses, strict=True) for cell in of_head]
+        for cell, address in self.reads:
+            cell.prefetch(address, thread.prefetches)
+
+    def start_loads(self) -> None:
+        for cell, address in self.reads:
+            cell.load(address)
+
+    def finish_loads(self, targets: list[Fragment]) -> None:
+        """Nothing is left to do, since the loads write straight to `targets`."""
+
+    def is_out_of_place(self, address: Index) -> Condition:
+        """Whether an output at `address` is another tensor than the input."""
+        return self.source.address != address
 
 
 def to_storage_type(cell: Cell, dtype: DType, scale: Float32) -> Cell:

@@ -29,10 +29,8 @@ def read_slot(slots: IndicesArg | CountedIndicesArg, token: Index) -> Int64:
 def locate_slot(slot: Int64, cache: PagesArg | RowPagesArg) -> tuple[Condition, Uint32, Uint32]:
     """Whether a slot lies in the cache, its page, and its row in that page."""
     # A division would be on the critical path. The product is the page, or the one before it.
-    page, page_size = (
-        Uint32(Uint64(Uint32(slot)) * Uint64(Uint32(cache.page_size_reciprocal)) >> 32),
-        Uint32(cache.page_size),
-    )
+    page = Uint32(Uint64(Uint32(slot)) * Uint64(Uint32(cache.page_size_reciprocal)) >> 32)
+    page_size = Uint32(cache.page_size)
     row = Uint32(slot) - page * page_size
     is_next = row >= page_size
     return in_bounds(slot, cache.slots), where(is_next, page + 1, page), where(is_next, row - page_size, row)

@@ -1,7 +1,5 @@
 """One warp's matrix product on the tensor cores, from registers."""
 
-from collections.abc import Sequence
-
 from cutlass import Float32, Int32, cute
 
 from rope_kernels.dsl.fragments import Fragment
@@ -15,17 +13,14 @@ def multiply_add(dtype: DType, sums: Fragment, upper: Fragment, lower: Fragment,
     order, but a sum only needs both sides to agree. Its sums are of those rows with columns 2t and 2t + 1.
     """
     a, b, c = (cute.recast_tensor(each, Int32) for each in (upper, lower, columns))
-    for word in (0, 2):
-        _mma(dtype, sums, [a[word], b[word], a[word + 1], b[word + 1], c[word], c[word + 1]])
-
-
-def _mma(dtype: DType, sums: Fragment, words: Sequence[Int32]) -> None:
     name = "bf16" if dtype is DType.BF16 else "f16"
-    results = cute.arch.inline_ptx(
-        f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32 {{ {{$w0}}, {{$w1}}, {{$w2}}, {{$w3}} }}, "
-        "{ {$r0}, {$r1}, {$r2}, {$r3} }, { {$r4}, {$r5} }, { {$r6}, {$r7}, {$r8}, {$r9} };",
-        write_only_types=[Float32] * 4,
-        read_only_args=[*words, *(sums[place] for place in range(4))],
-    )
-    for place, result in enumerate(results):
-        sums[place] = result
+    for word in (0, 2):
+        operands = a[word], b[word], a[word + 1], b[word + 1], c[word], c[word + 1]
+        results = cute.arch.inline_ptx(
+            f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32 {{ {{$w0}}, {{$w1}}, {{$w2}}, {{$w3}} }}, "
+            "{ {$r0}, {$r1}, {$r2}, {$r3} }, { {$r4}, {$r5} }, { {$r6}, {$r7}, {$r8}, {$r9} };",
+            write_only_types=[Float32] * 4,
+            read_only_args=[*operands, *(sums[place] for place in range(4))],
+        )
+        for place, result in enumerate(results):
+            sums[place] = result

@@ -1,7 +1,6 @@
 """RMSNorm of a head whose cells are spread over several threads."""
 
 from collections.abc import Callable
-from functools import partial
 
 from cutlass import Float32, cute
 from cutlass.cute.math import fma
@@ -11,11 +10,7 @@ from rope_kernels.dsl.heads import Cell
 from rope_kernels.dsl.select import Condition, where
 from rope_kernels.spec import Norm
 
-HeadSum = Callable[[Float32], Float32]
-
-
-def warp_sum(lanes: int) -> HeadSum:
-    return partial(cute.arch.warp_reduction_sum, threads_in_group=lanes)
+HeadSum = Callable[[Float32], Float32]  # an all-reduce over a head's threads
 
 
 def normalize(

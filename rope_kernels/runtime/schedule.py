@@ -33,14 +33,14 @@ def schedule(spec: Spec, tokens: int, sm_count: int) -> Schedule:
     for tiling in spec.tilings():
         share = spec.tiles(tiling)
         total = tokens * share.threads_per_token
-        if tiling.serves(tokens, total, sm_count):
+        limit = tiling.max_threads_per_sm
+        if tokens <= (tiling.max_tokens or tokens) and (limit is None or total <= limit * sm_count):
             break
     if tiling.max_tokens and tiling.threads:  # the grid is that of one token
         return Schedule(tiling, tiling.threads, MAX_BLOCKS, share.threads_per_token // tiling.threads)
     threads, moved = MIN_THREADS, share.bytes_read + share.bytes_written
-    while (
-        threads < MAX_THREADS and total > threads * FEW_BLOCKS_PER_SM * sm_count and threads * moved < MIN_BLOCK_BYTES
-    ):
+    few_blocks = FEW_BLOCKS_PER_SM * sm_count
+    while threads < MAX_THREADS and total > threads * few_blocks and threads * moved < MIN_BLOCK_BYTES:
         threads *= 2
     threads = tiling.threads or threads
     if tiling.persistent_threads_per_sm:

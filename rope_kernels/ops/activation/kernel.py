@@ -25,12 +25,9 @@ class Vector(NamedTuple):
 class ActivationKernel(Kernel):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        self.name = self.spec.formula.name + (f"_{self.spec.quantizer.kind}" if self.spec.quantizer else "")
         if self.spec.masked:  # the counts come first, so the wait is over by the time that a row's work starts
             self.counts_pdl, self.pdl = self.pdl, Pdl(enabled=False, late_trigger=False)
-
-    @property
-    def name(self) -> str:
-        return str(self.spec.formula.name)
 
     def distribute(self, arguments: Any, tokens: Index, prefetching: Index) -> None:
         if self.spec.masked:

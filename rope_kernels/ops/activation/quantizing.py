@@ -21,10 +21,6 @@ Results = list[list[Float32]]
 
 
 class QuantizingKernel(ActivationKernel):
-    @property
-    def name(self) -> str:
-        return f"{self.spec.formula.name}_{self.spec.quantizer.kind}"
-
     def targets(self, arguments: Any, thread: Thread, vectors: list[Vector]) -> list[Index]:
         row = offset(arguments.out.address, (thread.token, arguments.out.row_stride))
         return [offset(row, (self.spec.quantizer.code_bytes(vector.column), 1)) for vector in vectors]

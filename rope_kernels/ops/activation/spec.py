@@ -49,14 +49,13 @@ class ActivationSpec(Spec):
             return (self._masked(tilings[-1]),)
         return tilings
 
-    def unused(self) -> set[str]:
-        needed = {
+    def uses(self) -> dict[str, object]:
+        return {
             "up": self.gating == "separate",
             "scales_out": self.quantizer and self.quantizer.has_scales,
             "scale": self.quantizer and self.quantizer.takes_scale,
             "counts": self.masked,
         }
-        return {name for name, is_needed in needed.items() if not is_needed}
 
     def needs_fp8(self) -> bool:
         return bool(self.quantizer and self.quantizer.needs_fp8)

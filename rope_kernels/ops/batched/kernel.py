@@ -23,9 +23,8 @@ class BatchedKernel(RopeKernel):
         batch = thread.token // arguments.q.length
 
         def sequence(tensor: BatchesArg) -> HeadsArg:
-            return HeadsArg(
-                offset(tensor.address, (batch, tensor.batch_stride)), tensor.token_stride, tensor.head_stride
-            )
+            start = offset(tensor.address, (batch, tensor.batch_stride))
+            return HeadsArg(start, tensor.token_stride, tensor.head_stride)
 
         sequences = type(arguments)(*(tensor and sequence(tensor) for tensor in arguments))
         super().work(sequences, thread._replace(token=thread.token - batch * arguments.q.length))

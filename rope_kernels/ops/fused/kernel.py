@@ -6,11 +6,10 @@ from cutlass import Float32, Uint32, const_expr, cute
 
 from rope_kernels.dsl.angles import AngleReader
 from rope_kernels.dsl.fragments import round_into
-from rope_kernels.dsl.heads import Cell, head_address, to_storage_type
-from rope_kernels.dsl.inputs import HeadInputs
+from rope_kernels.dsl.heads import Cell, HeadInputs, head_address, to_storage_type
 from rope_kernels.dsl.kernel import Kernel, Thread
 from rope_kernels.dsl.memory import offset
-from rope_kernels.dsl.norm import normalize, warp_sum
+from rope_kernels.dsl.norm import normalize
 from rope_kernels.dsl.rotation import rotate
 from rope_kernels.dsl.select import Condition, all_of, pick, where
 from rope_kernels.ops.fused.outputs import CacheRow, HeadScales
@@ -76,7 +75,7 @@ class FusedKernel(Kernel):
         return HeadInputs(pick(tensor, [arguments.q, arguments.k, arguments.v]), thread, heads, cells)
 
     def head_sum(self, value: Float32) -> Float32:
-        return warp_sum(self.tiles.lanes)(value)
+        return cute.arch.warp_reduction_sum(value, threads_in_group=self.tiles.lanes)
 
     def _width(self, is_qk: Condition) -> tuple[Index | None, Float32]:
         """The width of this thread's heads if they may be narrower than Q's, and one over it."""

@@ -5,6 +5,7 @@ from typing import Any
 from cutlass import Float32, Uint32
 
 from rope_kernels.dsl.fragments import fragment
+from rope_kernels.dsl.heads import Heads
 from rope_kernels.dsl.indices import locate_slot, read_slot
 from rope_kernels.dsl.memory import load, offset
 from rope_kernels.dsl.select import Condition, pick
@@ -43,7 +44,7 @@ class CacheRow:
 class HeadScales:
     """The FP8 scale of each of a thread's heads. A tensor that is not quantized borrows another's, and drops it."""
 
-    def __init__(self, spec: FusedSpec, arguments: Any, tensor: Index, heads: list[tuple[Index, Condition]]) -> None:
+    def __init__(self, spec: FusedSpec, arguments: Any, tensor: Index, heads: Heads) -> None:
         self.spec, self.arguments, self.tensor, self.heads = spec, arguments, tensor, heads
         count = spec.needs_fp8() * (len(heads) if spec.per_head_scales else 1)
         self.registers = [fragment(DType.FP32, 1) for _ in range(count)]

@@ -51,12 +51,9 @@ class FusedSpec(RopeSpec):
         small, large = Tiling(vector, max_threads_per_sm=768, late_trigger=True), Tiling(vector, repeat=most)
         return (small, middle, large) if most > 2 else (small, large)
 
-    def unused(self) -> set[str]:
-        return {
-            *(() if self.rotation.rotary_dim else ("positions", "table")),
-            *(() if self.quantizes_cache else ("k_scale", "v_scale")),
-            *(() if self.quantizes_q else ("q_scale",)),
-        }
+    def uses(self) -> dict[str, object]:
+        rotates, cache = self.rotation.rotary_dim, self.quantizes_cache
+        return {"positions": rotates, "table": rotates, "k_scale": cache, "v_scale": cache, "q_scale": self.quantizes_q}
 
     def needs_fp8(self) -> bool:
         return self.quantizes_q or self.quantizes_cache

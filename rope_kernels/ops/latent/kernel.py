@@ -6,15 +6,14 @@ from cutlass import Float32, const_expr, cute
 
 from rope_kernels.dsl.angles import AngleReader
 from rope_kernels.dsl.fragments import floats, round_into
-from rope_kernels.dsl.heads import Cell, head_address, to_storage_type
-from rope_kernels.dsl.inputs import HeadInputs
+from rope_kernels.dsl.heads import Cell, HeadInputs, head_address, to_storage_type
 from rope_kernels.dsl.kernel import Kernel, Thread
-from rope_kernels.dsl.norm import normalize, warp_sum
+from rope_kernels.dsl.norm import normalize
 from rope_kernels.dsl.quantizers import read_scale
 from rope_kernels.dsl.rotation import rotate
 from rope_kernels.ops.latent.outputs import RowWriter
 from rope_kernels.spec import Index
-from rope_kernels.tiling import WARP, HeadTiles
+from rope_kernels.tiling import HeadTiles
 
 
 class LatentKernel(Kernel):
@@ -88,7 +87,8 @@ class LatentKernel(Kernel):
         has_position, angles = reader.read(self.pdl)
 
         # Normalize and rotate, with one rounding.
-        values = normalize(spec.rms_norm, warp_sum(WARP), Float32(1 / spec.normed_width), normed, weights, True)
+        inverse_width = Float32(1 / spec.normed_width)
+        values = normalize(spec.rms_norm, cute.arch.warp_reduction_sum, inverse_width, normed, weights, True)
         values += [floats(cell.values) for cell in (latent + k_pe)[len(normed) :]]
         for cell, cell_values in zip(normed[: len(weights)], values, strict=False):
             round_into(cell.values, cell_values)

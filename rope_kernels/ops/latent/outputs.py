@@ -41,10 +41,9 @@ class RowWriter:
             return
         start = offset(page_start, (row, row_format.pitch if row_format.scales_last else cache.row_stride))
         after_rows = offset(page_start, (cache.page_size, row_format.pitch), (row, row_format.scale_bytes))
+        scales = after_rows if row_format.scales_last else start + row_format.latent_dim
         for cell in latent:
-            self._store_codes(
-                row_format, cell, start, after_rows if row_format.scales_last else start + row_format.latent_dim, writes
-            )
+            self._store_codes(row_format, cell, start, scales, writes)
         for cell in k_pe:
             cell.store(start + row_format.k_pe_offset, writes)
 

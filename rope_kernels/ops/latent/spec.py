@@ -111,8 +111,8 @@ class LatentSpec(RopeSpec):
             return small, replace(plain, repeat=self.q_heads)
         return small, replace(plain, repeat=2, max_threads_per_sm=2400), replace(plain, repeat=4)
 
-    def unused(self) -> set[str]:
-        needed = {
+    def uses(self) -> dict[str, object]:
+        return {
             "q_pe": self.q_heads,
             "q_out": self.q_heads,
             "q_nope": self.q_heads and self.nope_dim,
@@ -122,7 +122,6 @@ class LatentSpec(RopeSpec):
             "latent_out": self.has_row_outputs,
             "k_pe_out": self.has_row_outputs,
         }
-        return {name for name, is_needed in needed.items() if not is_needed}
 
     def needs_fp8(self) -> bool:
         return self.cache is not self.dtype or self.q_dtype is not self.dtype

@@ -106,8 +106,8 @@ class ProjectionSpec(Spec):
     def tilings(self) -> tuple[Tiling, ...]:
         return tuple(self._first_that_fits(tokens, configs) for tokens, configs in TILE_CONFIGS.items())
 
-    def unused(self) -> set[str]:
-        return self.then.unused() | (set() if self.has_bias else {"bias"})
+    def uses(self) -> dict[str, object]:
+        return self.then.uses() | {"bias": self.has_bias}
 
     def needs_fp8(self) -> bool:
         return self.then.needs_fp8()

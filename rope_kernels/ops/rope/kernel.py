@@ -6,8 +6,7 @@ from cutlass import cute
 
 from rope_kernels.dsl.angles import AngleReader
 from rope_kernels.dsl.fragments import floats, round_into
-from rope_kernels.dsl.heads import Cell, head_address
-from rope_kernels.dsl.inputs import HeadInputs
+from rope_kernels.dsl.heads import Cell, HeadInputs, head_address
 from rope_kernels.dsl.kernel import Kernel, Thread
 from rope_kernels.dsl.rotation import rotate
 from rope_kernels.dsl.select import all_of, pick

@@ -71,9 +71,8 @@ def rotate_into(out: torch.Tensor, values: torch.Tensor, rotation: Rotation, ang
     Both are [tokens, heads, head_dim], and they may be the same tensor.
     """
     first, second = pair_channels(rotation)
-    results = rotate_pairs(
-        rotation, widen(values[..., first]), widen(values[..., second]), *[angles.cos[:, None], angles.sin[:, None]] * 2
-    )
+    cos, sin = angles.cos[:, None], angles.sin[:, None]
+    results = rotate_pairs(rotation, widen(values[..., first]), widen(values[..., second]), cos, sin, cos, sin)
     for channels, result in zip((first, second), results, strict=True):
         out[..., channels] = torch.where(angles.rotates[:, None, None], result.to(out.dtype), out[..., channels])
 

@@ -60,12 +60,11 @@ class RopeSpec(Spec):
             return replace(plain, max_threads_per_sm=2048), replace(plain, repeat=2)
         return (plain,)
 
-    def unused(self) -> set[str]:
-        needed = {
+    def uses(self) -> dict[str, object]:
+        return {
             "q_out": not self.in_place,
             "k": self.k_heads,
             "k_out": self.k_heads and not self.in_place,
             "positions": self.angles.axes,
             "sin": self.angles.storage in ("split", "channels"),
         }
-        return {name for name, is_needed in needed.items() if not is_needed}

@@ -11,8 +11,8 @@ from rope_kernels.tiling import ceil_div
 
 @dataclass(frozen=True)
 class TailSpec(RopeSpec):
-    def unused(self) -> set[str]:
-        return super().unused() | {"scales_out", "scale"}
+    def uses(self) -> dict[str, object]:
+        return super().uses() | {"scales_out": False, "scale": False}
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,9 @@ class QuantizedTailSpec(RopeSpec):
         middle, large = replace(wide, max_threads_per_sm=2048), replace(wide, repeat=2)
         return (small, wide) if self.q_heads == 1 else (small, middle, large)
 
-    def unused(self) -> set[str]:
-        needed = {"scales_out": self.quantizer.has_scales and not self.round_trip, "scale": self.quantizer.takes_scale}
-        return super().unused() | {name for name, is_needed in needed.items() if not is_needed}
+    def uses(self) -> dict[str, object]:
+        has_scales = self.quantizer.has_scales and not self.round_trip
+        return super().uses() | {"scales_out": has_scales, "scale": self.quantizer.takes_scale}
 
     def needs_fp8(self) -> bool:
         return self.quantizer.needs_fp8
@@ -65,10 +65,9 @@ class TailTiles:
         self.cell_size = gcd(self.vector, spec.rotation.rotary_dim)
         self.rotating_cells = spec.rotation.rotary_dim // self.cell_size
         self.threads_per_token = ceil_div(self.heads, self.repeat) * self.per_head
-        self.bytes_read = self.repeat * self.vector * spec.dtype.itemsize
-        self.bytes_written = (
-            self.bytes_read if spec.round_trip else spec.quantizer.code_bytes(self.repeat * self.vector)
-        )
+        values = self.repeat * self.vector
+        self.bytes_read = values * spec.dtype.itemsize
+        self.bytes_written = self.bytes_read if spec.round_trip else spec.quantizer.code_bytes(values)
 
     def locate(self, tile: Index) -> tuple[list[tuple[Index, Index]], Index, list[Index]]:
         """A thread's heads with whether each exists, its first channel, and its cells."""
