@@ -11,6 +11,7 @@ from typing_extensions import Self
 
 from rope_kernels import arguments
 from rope_kernels.checks.errors import AlignmentError, DTypeError, LayoutError, ShapeError
+from rope_kernels.checks.options import integer
 from rope_kernels.checks.symbols import any_of, concrete
 from rope_kernels.checks.views import Axes, Shape, View, require_shape, show
 from rope_kernels.dtypes import INDEX_DTYPES
@@ -290,6 +291,10 @@ class Scales(TensorSpec):
 
 def slots_spec(short: bool) -> TensorSpec:
     return CountedIndices() if short else Indices(hint="For fewer slots, set short_slots=True.")
+
+
+def checked_padding_slot(slot: object) -> int | None:
+    return None if slot is None else integer("padding_slot", slot, minimum=0, maximum=MAX_ROWS - 1)
 
 
 def _paging(cache: View) -> Sequence[Index]:

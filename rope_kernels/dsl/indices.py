@@ -4,7 +4,7 @@ from cutlass import Int32, Int64, Uint32, Uint64, cute
 
 from rope_kernels.arguments import CountedIndicesArg, IndicesArg, PagesArg, RowPagesArg
 from rope_kernels.dsl.memory import load, offset, pointer
-from rope_kernels.dsl.select import Condition, where
+from rope_kernels.dsl.select import Condition, all_of, where
 from rope_kernels.spec import Index
 
 
@@ -26,14 +26,17 @@ def read_slot(slots: IndicesArg | CountedIndicesArg, token: Index) -> Int64:
     return join_words(*load_index_words(slots, token), slots.itemsize)
 
 
-def locate_slot(slot: Int64, cache: PagesArg | RowPagesArg) -> tuple[Condition, Uint32, Uint32]:
-    """Whether a slot lies in the cache, its page, and its row in that page."""
+def locate_slot(
+    slot: Int64, cache: PagesArg | RowPagesArg, padding_slot: int | None
+) -> tuple[Condition, Uint32, Uint32]:
+    """Whether a slot lies in the cache and is not the padding slot, its page, and its row in that page."""
     # A division would be on the critical path. The product is the page, or the one before it.
     page = Uint32(Uint64(Uint32(slot)) * Uint64(Uint32(cache.page_size_reciprocal)) >> 32)
     page_size = Uint32(cache.page_size)
     row = Uint32(slot) - page * page_size
     is_next = row >= page_size
-    return in_bounds(slot, cache.slots), where(is_next, page + 1, page), where(is_next, row - page_size, row)
+    is_written = all_of(in_bounds(slot, cache.slots), padding_slot is None or slot != Int64(padding_slot))
+    return is_written, where(is_next, page + 1, page), where(is_next, row - page_size, row)
 
 
 def load_index_words(indices: CountedIndicesArg, token: Index) -> tuple[Int32, Int32]:

@@ -195,11 +195,13 @@ class RotaryCall(Call):
         assert_same_bits(out, oracle.rotate(*inputs, **self.rotation))
 
 
-def draw_slots(slots, capacity):
-    """Distinct ones, of which three in seven are outside the cache."""
+def draw_slots(slots, capacity, padding_slot=None):
+    """Distinct ones, of which three in seven are outside the cache, and a fourth is any padding slot."""
     slots.copy_(torch.randperm(capacity)[: len(slots)])
     slots[2::7], slots[3::7] = -1, capacity
     slots[4::7] = 2**32 + 1 if slots.dtype is torch.int64 else 2**31 - 1
+    if padding_slot is not None:
+        slots[1::7] = padding_slot
 
 
 class FusedCall(RotaryCall):
@@ -241,7 +243,7 @@ class FusedCall(RotaryCall):
             elif name.endswith("_scale"):
                 tensor.uniform_(0.003, 0.3)
             elif name == "slots":
-                draw_slots(tensor, self.arguments["k_cache"].shape[:2].numel())
+                draw_slots(tensor, self.arguments["k_cache"].shape[:2].numel(), self.options.get("padding_slot"))
 
     def compare_heads(self, out, inputs, weight):
         x, *angles = inputs
@@ -268,7 +270,7 @@ class FusedCall(RotaryCall):
 
     def compare_cache(self, name, before, rows):
         cache, slots = self.arguments[f"{name}_cache"].view(self.cache_dtype), before["slots"].long()
-        kept = (slots >= 0) & (slots < cache.shape[:2].numel())
+        kept = (slots >= 0) & (slots < cache.shape[:2].numel()) & (slots != self.options.get("padding_slot", -1))
         where, rows = (slots[kept] // cache.shape[1], slots[kept] % cache.shape[1]), rows[: len(slots)][kept]
         stored = bits(cache)[where].view(cache.dtype)
         scale = before[f"{name}_scale"] if cache.element_size() == 1 else None

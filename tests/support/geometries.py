@@ -148,6 +148,8 @@ NARROW = {
 
 ENGINE_FORMS = {
     "short-slots": fused(4, 2, 128, cache_dtype=torch.bfloat16, short_slots=True),
+    "padding-slot": fused(4, 2, 128, cache_dtype=torch.bfloat16, short_slots=True, padding_slot=0),
+    "padding-slot-fp8": fused(4, 2, 64, cache_dtype=FP8, padding_slot=7),
     "per-head-scales": fused(6, 3, 128, cache_dtype=FP8, per_head_scales=True),
     "e5m2": fused(4, 2, 64, cache_dtype=torch.float8_e5m2),
     "fp32-weights": fused(4, 2, 128, weight_dtype=torch.float32, weight_offset=1.0),
@@ -185,6 +187,8 @@ LATENT = {
     "minicpm3": latent(40, latent_dim=256, rotary_dim=32, interleaved=False, norm="latent", dtype=torch.float16),
     "deepseek-v4": latent(0, latent_dim=448, norm="row", cache_format="v4", **_COMPRESSED),
     "deepseek-v4-query": latent(8, latent_dim=448, nope_dim=448, cache_format="v4", short_slots=True),
+    "latent-padding-slot": latent(3, nope_dim=64, padding_slot=0),
+    "latent-padding-slot-v4": latent(0, latent_dim=448, cache_format="v4", short_slots=True, padding_slot=7),
     "latent-complex": latent(3, latent_dim=448, norm="row", cache_format="v4", table_dtype=torch.complex64),
     "latent-mrope": latent(5, mrope_section=[12, 10, 10], mrope_interleaved=True, cache_format="v3.2"),
     "latent-odd": latent(

@@ -97,7 +97,7 @@ class LatentCall(RotaryCall):
                 tensor.normal_(1, 0.3)
             elif name.endswith("_scale"):
                 tensor.uniform_(0.003, 0.3)
-        draw_slots(self.arguments["slots"], self.arguments["cache"].shape[:2].numel())
+        draw_slots(self.arguments["slots"], self.arguments["cache"].shape[:2].numel(), self.options.get("padding_slot"))
 
     def compare(self, before):
         angles = self.angles(before)
@@ -126,7 +126,7 @@ class LatentCall(RotaryCall):
 
     def compare_cache(self, before, y):
         cache, slots = self.arguments["cache"], before["slots"].long()
-        kept = (slots >= 0) & (slots < cache.shape[:2].numel())
+        kept = (slots >= 0) & (slots < cache.shape[:2].numel()) & (slots != self.options.get("padding_slot", -1))
         where, y = places(self.cache_format, cache, slots[kept]), y[: len(slots)][kept]
         stored = bits(cache)[where]
         if self.cache_format in PACKED:

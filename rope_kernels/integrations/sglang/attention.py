@@ -21,6 +21,7 @@ from rope_kernels.integrations.engines.proxy import FusedLayer, LayerProxy, Vari
 from rope_kernels.integrations.engines.releases import FORWARD_METHODS
 from rope_kernels.integrations.engines.token_limits import gpu_bound_tokens, token_limit
 from rope_kernels.integrations.sglang import projections
+from rope_kernels.integrations.sglang.pool import PADDING_SLOT
 from rope_kernels.integrations.sglang.prologue import Prologue
 from rope_kernels.integrations.sglang.releases import OWN_KERNELS, RELEASES
 from rope_kernels.runtime.tracing import is_compiling
@@ -127,7 +128,8 @@ def _ops(like: Tensor, attn: Any, rope: Any, norms: dict[str, Any]) -> PrologueO
     options = {"num_heads": attn.tp_q_head_num, "num_kv_heads": attn.tp_k_head_num, "head_dim": attn.head_dim}
     rope_options = {"interleaved": not rope.is_neox_style, **mrope_options(rope)}
     norm_options = {"eps": next(iter(norms.values())).variance_epsilon} if norms else {}
-    return PrologueOps(like, options, rope_options, norm_options, {"cache_dtype": like.dtype, "short_slots": True})
+    cache_options = {"cache_dtype": like.dtype, "short_slots": True, "padding_slot": PADDING_SLOT}
+    return PrologueOps(like, options, rope_options, norm_options, cache_options)
 
 
 def _variant(layer: Any, stand_ins: dict[str, Any], description: str) -> Variant:
@@ -168,13 +170,14 @@ def _require_same_results(prologue: Prologue, like: Tensor, rope: Any, norms: li
     query, key, value = qkv.clone().split(widths, -1)
     theirs = [*prologue.run_layers(q, k, query, key), value]
 
+    slots = torch.arange(1, tokens + 1, device=like.device)  # after the padding slot
     for as_projection in {False, projects}:
-        k_cache, v_cache = like.new_zeros(2, tokens, 1, attn.tp_k_head_num, attn.head_dim)
-        target = {"k_cache": k_cache, "v_cache": v_cache, "slots": torch.arange(tokens, device=like.device)}
+        k_cache, v_cache = like.new_zeros(2, tokens + 1, 1, attn.tp_k_head_num, attn.head_dim)
+        target = {"k_cache": k_cache, "v_cache": v_cache, "slots": slots}
         if as_projection:
             query = prologue.project(q, k, target)
         else:
             query, key, value = qkv.clone().split(widths, -1)
             prologue.launch(q, k, query, key, value, target)
-        for name, ours, wanted in zip("QKV", (query, k_cache, v_cache), theirs, strict=True):
+        for name, ours, wanted in zip("QKV", (query, k_cache[1:], v_cache[1:]), theirs, strict=True):
             start_check.require_same(name, ours.flatten(1), wanted)

@@ -8,8 +8,8 @@ from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
 from sglang.srt.model_executor.forward_context import get_token_to_kv_pool
 from torch import Tensor
 
-# The slots that a layer last asked for, that layer, and the slots less one.
-_last: tuple[Tensor, int, Tensor] | None = None
+# The slot of a batch's padding rows, which SGLang keeps clean.
+PADDING_SLOT = 0
 
 
 def write_target(attn: Any, batch: Any) -> dict[str, Tensor]:
@@ -21,16 +21,5 @@ def write_target(attn: Any, batch: Any) -> dict[str, Tensor]:
     plain_layer = caches and attn.allow_fused_kv_store and attn.k_scale is None
     if not (plain_pool and plain_layer and batch.out_cache_loc is not None and enable_fused_set_kv_buffer(batch)):
         return {}
-    # Padding rows have slot 0, which SGLang keeps clean. With the caches one row on, theirs is -1, which is skipped.
     k_buffer, v_buffer = pool.get_kv_buffer(attn.layer_id)
-    slots = _less_one(batch.out_cache_loc, attn.layer_id)
-    return {"k_cache": k_buffer[1:, None], "v_cache": v_buffer[1:, None], "slots": slots}
-
-
-def _less_one(slots: Tensor, layer_id: int) -> Tensor:
-    """One subtraction serves a pass through the layers. The next pass makes its own, so that a graph captures it."""
-    global _last
-    last = _last
-    shifted = last[2] if last and last[0] is slots and last[1] < layer_id else slots - 1
-    _last = slots, layer_id, shifted
-    return shifted
+    return {"k_cache": k_buffer[:, None], "v_cache": v_buffer[:, None], "slots": batch.out_cache_loc}

@@ -8,7 +8,7 @@ import torch
 from typing_extensions import Self
 
 from rope_kernels.checks.options import finite, flag, integer, not_negative, one_of
-from rope_kernels.checks.tensors import Pages, Scale, Scales, TensorSpec, Weight, slots_spec
+from rope_kernels.checks.tensors import Pages, Scale, Scales, TensorSpec, Weight, checked_padding_slot, slots_spec
 from rope_kernels.configs import ConfigSource, fused_options
 from rope_kernels.dtypes import FLOAT_DTYPES, FP8_DTYPES, STORAGE_TYPES
 from rope_kernels.ops.fused import reference
@@ -39,6 +39,7 @@ class FusedRoPEForward(TextRotaryForward):
         cache_dtype: `None` for no cache write, else `dtype`, `torch.float8_e4m3fn` or `torch.float8_e5m2`.
         v_head_dim: Channels in a head of V, if it has fewer than K. It needs a cache.
         short_slots: Accept fewer slots than tokens. The tokens past them are padding, and are not cached.
+        padding_slot: A token with this slot is not cached, like one with a negative slot. SGLang's is 0.
         q_dtype: That of `q_out`: `dtype`, the default, or `torch.float8_e4m3fn`.
         per_head_scales: An FP8 scale may have a value for each head.
         spare_scales: Accept and ignore the scale of a tensor that is not FP8, as an engine passes it.
@@ -90,6 +91,7 @@ class FusedRoPEForward(TextRotaryForward):
         cache_dtype: torch.dtype | None = None,
         v_head_dim: int | None = None,
         short_slots: bool = False,
+        padding_slot: int | None = None,
         q_dtype: torch.dtype | None = None,
         per_head_scales: bool = False,
         spare_scales: bool = False,
@@ -107,12 +109,15 @@ class FusedRoPEForward(TextRotaryForward):
         self._q_dtype = one_of("q_dtype", q_dtype, (None, dtype, torch.float8_e4m3fn))
         self._v_head_dim = None if v_head_dim is None else integer("v_head_dim", v_head_dim, maximum=head_dim)
         self._short_slots = flag("short_slots", short_slots)
+        self._padding_slot = checked_padding_slot(padding_slot)
         self._per_head_scales = flag("per_head_scales", per_head_scales)
         self._spare_scales = flag("spare_scales", spare_scales)
         if v_norm and cache_dtype is None:
             raise ValueError("v_norm=True needs a cache_dtype, since V is written nowhere else, got None")
         if self._v_head_dim not in (None, self._rotation.head_dim) and cache_dtype is None:
             raise ValueError("v_head_dim needs a cache_dtype, since V is written nowhere else, got None")
+        if padding_slot is not None and cache_dtype is None:
+            raise ValueError("padding_slot needs a cache_dtype, since only a cache has slots, got None")
         if cache_dtype is not None and not self._k_heads:
             raise ValueError("a cache needs num_kv_heads of at least 1, got 0")
         if (qk_norm or v_norm) and self._rotation.head_dim > MAX_NORMED_HEAD_DIM:
@@ -162,7 +167,8 @@ class FusedRoPEForward(TextRotaryForward):
                 the first three axes. A permuted view gives the head-major layout. An FP8 cache may be held as uint8.
             v_cache: Likewise, with `v_head_dim`.
             slots: With a cache, int32 or int64 `[T]`: page `slot // page_size`, row `slot % page_size`. One that is
-                negative or past the cache writes nothing. Tokens that share a slot leave a mix of their values.
+                negative, past the cache or `padding_slot` writes nothing. Tokens that share a slot leave a mix of
+                their values.
             k_scale: With an FP8 cache, an FP32 tensor on the device, of one element or with `per_head_scales` also
                 `[num_kv_heads]`. The cache holds K divided by it. The host cannot check that it is 0 or lies between
                 1e-20 and 1e20, and for any other value the bytes written are undefined.
@@ -233,6 +239,7 @@ class FusedRoPEForward(TextRotaryForward):
             cache_dtype=STORAGE_TYPES[self._cache_dtype] if self._cache_dtype else None,
             v_head_dim=self._v_head_dim or self._rotation.head_dim,
             per_head_scales=self._per_head_scales and bool(quantizes),
+            padding_slot=self._padding_slot,
         )
 
     def _reference(self, tensors: Any) -> None:

@@ -36,9 +36,9 @@ class CacheRow:
         if not self.spec.cache_dtype:
             return False, 0, 0
         cache, is_kv = self.cache, self.tensor != 0
-        is_inside, page, row = locate_slot(self.slot, cache)
+        is_written, page, row = locate_slot(self.slot, cache, self.spec.padding_slot)
         start = offset(cache.address, (page, cache.page_stride), (row, cache.row_stride))
-        return is_kv & is_inside, start, cache.head_stride
+        return is_kv & is_written, start, cache.head_stride
 
 
 class HeadScales:

@@ -34,8 +34,9 @@ def run(spec: FusedSpec, tensors: Any) -> None:
     if spec.cache_dtype:
         v = as_heads(tensors.v, spec.v_head_dim)
         v = rms_norm(v, spec.norm, None).to(v.dtype) if spec.norm.of_v else v
-        write_cache(tensors.k_cache, quantized(k, spec.cache_dtype, tensors.k_scale), tensors.slots)
-        write_cache(tensors.v_cache, quantized(v, spec.cache_dtype, tensors.v_scale), tensors.slots)
+        slots = without_padding(tensors.slots, spec.padding_slot)
+        write_cache(tensors.k_cache, quantized(k, spec.cache_dtype, tensors.k_scale), slots)
+        write_cache(tensors.v_cache, quantized(v, spec.cache_dtype, tensors.v_scale), slots)
 
 
 def rms_norm(x: torch.Tensor, norm: Norm, weight: torch.Tensor | None) -> torch.Tensor:
@@ -52,6 +53,11 @@ def quantized(heads: torch.Tensor, dtype: DType, scale: torch.Tensor | None) -> 
         return heads
     by_head = scale.reshape(-1, 1).repeat_interleave(heads.shape[1] // scale.numel(), dim=0)
     return to_fp8(divide(heads.float(), by_head), TORCH_TYPES[dtype])
+
+
+def without_padding(slots: torch.Tensor, padding_slot: int | None) -> torch.Tensor:
+    """The slots, with -1 in the place of `padding_slot`."""
+    return slots if padding_slot is None else slots.masked_fill(slots.long() == padding_slot, -1)
 
 
 def write_cache(cache: torch.Tensor, rows: torch.Tensor, slots: torch.Tensor) -> None:

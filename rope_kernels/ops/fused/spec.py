@@ -18,6 +18,7 @@ class FusedSpec(RopeSpec):
     cache_dtype: DType | None
     v_head_dim: int
     per_head_scales: bool
+    padding_slot: int | None
 
     kernel = "rope_kernels.ops.fused.kernel:FusedKernel"
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from typing_extensions import Self
 
 from rope_kernels.checks.options import flag, integer, not_negative, one_of
-from rope_kernels.checks.tensors import Heads, Scale, TensorSpec, Weight, slots_spec
+from rope_kernels.checks.tensors import Heads, Scale, TensorSpec, Weight, checked_padding_slot, slots_spec
 from rope_kernels.configs import ConfigSource, latent_options
 from rope_kernels.dtypes import FLOAT_DTYPES, STORAGE_TYPES
 from rope_kernels.ops.latent import reference
@@ -40,6 +40,7 @@ class LatentRoPEForward(TextRotaryForward):
         cache_format: `None` for rows in `dtype`, `StaticFP8()`, or FlashMLA's packed rows `"v3.2"` or `"v4"`. Those
             need BF16, a `rotary_dim` of 64, and a `latent_dim` of 512 or 448.
         short_slots: Accept fewer slots than tokens. The tokens past them are padding, and are not cached.
+        padding_slot: A token with this slot is not cached, like one with a negative slot.
         table_dtype: As in `RoPEForward`, or `torch.complex64` for a `cos_sin` of `[max_positions, rotary_dim / 2]`.
 
     Raises:
@@ -76,6 +77,7 @@ class LatentRoPEForward(TextRotaryForward):
         q_format: StaticFP8 | None = None,
         cache_format: CacheFormat = None,
         short_slots: bool = False,
+        padding_slot: int | None = None,
         table_dtype: torch.dtype = torch.float32,
         mrope_section: Sequence[int] | None = None,
         mrope_interleaved: bool = False,
@@ -101,6 +103,7 @@ class LatentRoPEForward(TextRotaryForward):
         self._q_format = one_of("q_format", q_format, (None, StaticFP8()))
         self._cache_format = checked_cache_format(cache_format)
         self._short_slots = flag("short_slots", short_slots)
+        self._padding_slot = checked_padding_slot(padding_slot)
         if table_dtype is torch.complex64:
             if frequencies is not None:
                 raise ValueError(f"a complex table is the caller's, so frequencies must be None, got {frequencies}")
@@ -213,6 +216,7 @@ class LatentRoPEForward(TextRotaryForward):
             q_dtype=DType.FP8 if self._q_format else dtype,
             cache=PACKED_ROWS[cache_format] if isinstance(cache_format, str) else DType.FP8 if cache_format else dtype,
             has_row_outputs=mode,
+            padding_slot=self._padding_slot,
         )
 
     def _reference(self, tensors: Any) -> None:

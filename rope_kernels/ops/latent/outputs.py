@@ -31,7 +31,7 @@ class RowWriter:
 
     def store(self, latent: list[Cell], k_pe: list[Cell]) -> None:
         cache, row_format = self.arguments.cache, self.spec.cache
-        writes, page, row = locate_slot(self.slot, self.arguments.cache)
+        writes, page, row = locate_slot(self.slot, cache, self.spec.padding_slot)
         page_start = offset(cache.address, (page, cache.page_stride))
         if not isinstance(row_format, PackedRow):
             start = offset(page_start, (row, cache.row_stride))

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from rope_kernels.ops.fused.reference import quantized, rms_norm, write_cache
+from rope_kernels.ops.fused.reference import quantized, rms_norm, without_padding, write_cache
 from rope_kernels.ops.latent.spec import LatentSpec, PackedRow
 from rope_kernels.ops.rope.reference import TokenAngles, as_heads, rotate_into, token_angles
 from rope_kernels.quantization.arithmetic import encode
@@ -27,11 +27,12 @@ def run(spec: LatentSpec, tensors: Any) -> None:
         if out is not None:
             out.copy_(y.view(out.shape))
 
+    slots = without_padding(tensors.slots, spec.padding_slot)
     if isinstance(spec.cache, PackedRow):
-        _write_packed(spec.cache, tensors.cache, latent[:, 0], k_pe[:, 0], tensors.slots)
+        _write_packed(spec.cache, tensors.cache, latent[:, 0], k_pe[:, 0], slots)
     else:
         rows = quantized(torch.cat([latent, k_pe], dim=2), spec.cache, tensors.cache_scale)
-        write_cache(tensors.cache, rows[:, 0], tensors.slots)
+        write_cache(tensors.cache, rows[:, 0], slots)
 
 
 def _rotated(spec: LatentSpec, x: torch.Tensor, angles: TokenAngles, dtype: torch.dtype | None = None) -> torch.Tensor:

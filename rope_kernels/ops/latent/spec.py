@@ -66,6 +66,7 @@ class LatentSpec(RopeSpec):
     q_dtype: DType
     cache: DType | PackedRow
     has_row_outputs: bool
+    padding_slot: int | None
 
     kernel = "rope_kernels.ops.latent.kernel:LatentKernel"
 

@@ -79,3 +79,30 @@ def test_a_form_that_needs_an_option_names_it(options, spoil, message, device):
     with pytest.raises((TypeError, ValueError), match=re.escape(message)):
         call.execute(**spoil(call.arguments))
     snapshot.assert_unchanged()
+
+
+@pytest.mark.parametrize(
+    ("padding_slot", "written"), [(None, [0, 3, 9]), (0, [3, 9]), (9, [0, 3]), (2**32 - 2, [0, 3, 9])]
+)
+@pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
+def test_only_the_padding_slot_is_skipped(padding_slot, written, index_dtype, device):
+    op = fused(4, 2, 64, cache_dtype=BF16, padding_slot=padding_slot).construct().prepare(device)
+    call = fused(4, 2, 64, cache_dtype=BF16).call(3, device, op=op)
+    caches = [call.arguments[name].zero_() for name in ("k_cache", "v_cache")]
+    call.execute(slots=torch.tensor([9, 0, 3], dtype=index_dtype, device=device))
+    for cache in caches:
+        assert (cache != 0).flatten(2).any(dim=2).flatten().nonzero().flatten().tolist() == written
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"padding_slot": -1}, ValueError, "padding_slot must be at least 0, got -1"),
+        ({"padding_slot": 2**32 - 1}, ValueError, "padding_slot must be at most 4294967294"),
+        ({"padding_slot": 0.0}, TypeError, "padding_slot must be an integer, got 0.0"),
+        ({"padding_slot": 0, "cache_dtype": None}, ValueError, "padding_slot needs a cache_dtype"),
+    ],
+)
+def test_a_bad_padding_slot(options, error, message):
+    with pytest.raises(error, match=message):
+        fused(4, 2, 64, cache_dtype=BF16).but(**options).construct()

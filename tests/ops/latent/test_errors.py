@@ -34,6 +34,8 @@ BAD_OPTIONS = [
     (V4.but(nope_dim=448), ValueError, "num_heads is 0"),
     (V4.but(q_format=STATIC), ValueError, "num_heads is 0"),
     (PLAIN.but(table_dtype=torch.complex64, **OWN_TABLE), ValueError, "frequencies must be None"),
+    (PLAIN.but(padding_slot=-1), ValueError, "padding_slot must be at least 0, got -1"),
+    (PLAIN.but(padding_slot=False), TypeError, "padding_slot must be an integer, got False"),
     (PLAIN.but(head_dim=192), TypeError, "head_dim"),
 ]
 
