@@ -23,13 +23,15 @@ class AngleReader:
     """Loads a thread's angles. Construct it before the PDL wait, and call `read` after the thread's other loads.
 
     Attributes:
+        is_nope: These channels do not rotate, or the kernel has no table, so there is nothing to load.
         addresses: The ones that can be computed before the wait.
     """
 
     def __init__(self, angles: Angles, tiles: HeadTiles, arguments: Any, thread: Thread, cells: list[Index]) -> None:
         self.angles, self.tiles, self.arguments, self.token, self.cells = angles, tiles, arguments, thread.token, cells
         self.pairs = tiles.cell_size // 2
-        if not tiles.rotating_cells:
+        self.is_nope = not tiles.rotating_cells or arguments.table is None
+        if self.is_nope:
             self.addresses: list[Index] = []
             return
         self.runs = angles.runs(self.pairs)
@@ -48,7 +50,7 @@ class AngleReader:
 
     def read(self, pdl: Pdl) -> tuple[Condition, list[CellAngles]]:
         """Whether the token has a position (padding has none), and the angle of each pair of each cell."""
-        if not self.tiles.rotating_cells:
+        if self.is_nope:
             pdl.trigger()
             return False, [[] for _ in self.cells]
         positions = [read_index(self.arguments.positions, self.token, axis) for axis in range(self.angles.axes)]

@@ -84,6 +84,19 @@ def test_latent_forms(geometry, arch):
         assert stack_bytes(artifact.cubin) == 0
 
 
+@over("geometry", {"fused": ENGINE_FORMS["padding-slot"], "latent": LATENT["latent-padding-slot"]})
+def test_the_padding_slot_is_compared_in_64_bits(geometry):
+    for ptx in compiled(geometry.but(padding_slot=2**31 + 5), "sm_90a"):
+        assert re.search(rf"setp\.(ne|eq)\.[bsu]64\s.*, {2**31 + 5};", ptx)
+
+
+@pytest.mark.parametrize("rotate", [False, True])
+def test_only_a_latent_kernel_that_rotates_multiplies(rotate):
+    for ptx in compiled(LATENT["deepseek-absorbed"].but(rotate=rotate), "sm_90a"):
+        assert bool(re.search(r"\b(fma|mul)\.(rn\.)?f32", ptx)) == rotate
+        assert "griddepcontrol.launch_dependents" in ptx
+
+
 @pytest.mark.parametrize("name", [*oracle.GATED, *oracle.PLAIN])
 @pytest.mark.parametrize(("arch", "dtype"), [("sm_90a", torch.bfloat16), ("sm_100a", torch.float32)])
 def test_every_activation(name, arch, dtype):

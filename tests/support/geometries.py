@@ -189,6 +189,9 @@ LATENT = {
     "deepseek-v4-query": latent(8, latent_dim=448, nope_dim=448, cache_format="v4", short_slots=True),
     "latent-padding-slot": latent(3, nope_dim=64, padding_slot=0),
     "latent-padding-slot-v4": latent(0, latent_dim=448, cache_format="v4", short_slots=True, padding_slot=7),
+    "latent-nope": latent(16, nope_dim=512, rotate=False, q_format=_STATIC, cache_format=_STATIC),
+    "latent-nope-normed": latent(3, rotate=False, norm="row", interleaved=False, **OWN_TABLE),
+    "latent-nope-v4": latent(0, latent_dim=448, rotate=False, cache_format="v4"),
     "latent-complex": latent(3, latent_dim=448, norm="row", cache_format="v4", table_dtype=torch.complex64),
     "latent-mrope": latent(5, mrope_section=[12, 10, 10], mrope_interleaved=True, cache_format="v3.2"),
     "latent-odd": latent(

@@ -71,7 +71,14 @@ class LatentCall(RotaryCall):
                 arguments[f"{name}_scale"] = guarded((1,), torch.float32, self.device)
         arguments["slots"] = self.indices(self.tokens * 2 // 3 if options.get("short_slots") else self.tokens)
         self.allocate_cache(self.page_size)
-        self.allocate_angles(tail=False)
+        if options.get("rotate", True):
+            self.allocate_angles(tail=False)
+
+    def angles(self, before):
+        if self.options.get("rotate", True):
+            return super().angles(before)
+        all_padded = torch.ones(self.tokens, dtype=torch.bool, device=self.device)
+        return *torch.zeros(2, self.tokens, self.pairs, device=self.device), all_padded
 
     def allocate_cache(self, page_size):
         shape = self.tokens // page_size + 2, page_size

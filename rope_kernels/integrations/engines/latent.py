@@ -38,11 +38,7 @@ def cache_latent(
 ) -> None:
     """With neither `positions` nor a `table`, nothing turns."""
     rotary_dim = k_pe.shape[-1]
-    if positions is None and table is None:
-        # The op always takes both. It reads no angle for a negative position.
-        positions = _constant(-1, torch.int64, latent.device).expand(len(latent))
-        table = _constant(0, torch.float32, latent.device, 1, rotary_dim)
-    if positions is None or table is None:
+    if (positions is None) != (table is None):
         raise Unsupported("positions and a table go together")
     op = prepared(
         rk.LatentRoPEForward,
@@ -56,7 +52,7 @@ def cache_latent(
         q_format=None if q_scale is None else STATIC,
         cache_format=cache_format,
         short_slots=short_slots,
-        table_dtype=table.dtype,
+        **({"rotate": False} if table is None else {"table_dtype": table.dtype}),
         fma_order="complex",
     )
     op.execute(
@@ -76,8 +72,12 @@ def cache_latent(
     )
 
 
+@cache
 def unit_scale(device: torch.device) -> Tensor:
-    return _constant(1, torch.float32, device)
+    """An FP32 scale of 1. It is kept, as a CUDA graph may capture it, and is ready for every stream on return."""
+    if is_capturing(device):  # it would have its value only after a replay
+        raise Unsupported("the first call came during the capture of a CUDA graph")
+    return torch.ones((), dtype=torch.float32, device="cpu").to(device)
 
 
 def pages_of(size: int, pages: Tensor) -> Tensor:
@@ -99,11 +99,3 @@ def v4_parts(x: Tensor) -> tuple[Tensor, Tensor]:
     """The channels of DeepSeek V4's row or Q that stay, and those that turn."""
     start = PACKED_ROWS["v4"].latent_dim
     return x[..., :start], x[..., start:]
-
-
-@cache
-def _constant(value: int, dtype: torch.dtype, device: torch.device, *shape: int) -> Tensor:
-    """Kept, as a CUDA graph may capture it. The copy from the host has ended when this returns, for every stream."""
-    if is_capturing(device):  # it would have its value only after a replay
-        raise Unsupported("the first call came during the capture of a CUDA graph")
-    return torch.full(shape, value, dtype=dtype, device="cpu").to(device)

@@ -34,6 +34,8 @@ class LatentRoPEForward(TextRotaryForward):
         latent_dim: Channels in the latent: the config's `kv_lora_rank`.
         rotary_dim: Channels in `k_pe` and in a head of `q_pe`, all of which turn.
         nope_dim: Channels in a head of `q_nope`, which goes before `q_pe` in `q_out`. With 0 there is none.
+        rotate: `False` for a layer without RoPE (NoPE), where `q_pe` and `k_pe` pass through unrotated. The op then
+            builds no table, even with `frequencies`, and `execute` takes no `positions` and no `cos_sin`.
         norm: An RMSNorm with a weight: of the `"latent"`, or of the whole `"row"` before `k_pe` turns.
         eps: Added to the mean square.
         q_format: `StaticFP8()` for a `q_out` in FP8.
@@ -71,6 +73,7 @@ class LatentRoPEForward(TextRotaryForward):
         latent_dim: int = 512,
         rotary_dim: int = 64,
         nope_dim: int = 0,
+        rotate: bool = True,
         interleaved: bool = True,
         norm: NormSpan | None = None,
         eps: float = 1e-6,
@@ -98,6 +101,7 @@ class LatentRoPEForward(TextRotaryForward):
         super().__init__(**text_options(locals()) | k_pe_head)
         self._latent_dim = integer("latent_dim", latent_dim, maximum=MAX_HEAD_DIM)
         self._nope_dim = integer("nope_dim", nope_dim, minimum=0, maximum=MAX_HEAD_DIM)
+        self._rotate = flag("rotate", rotate)
         self._norm: NormSpan | None = one_of("norm", norm, (None, *get_args(NormSpan)))
         self._eps = not_negative("eps", eps)
         self._q_format = one_of("q_format", q_format, (None, StaticFP8()))
@@ -133,7 +137,7 @@ class LatentRoPEForward(TextRotaryForward):
         latent: Tensor,
         k_pe: Tensor,
         *,
-        positions: Tensor,
+        positions: Tensor | None = None,
         q_out: Tensor | None,
         cache: Tensor,
         slots: Tensor,
@@ -153,6 +157,7 @@ class LatentRoPEForward(TextRotaryForward):
             latent: `[T, latent_dim]` or `[T, 1, latent_dim]`, with any token stride.
             k_pe: Likewise with `rotary_dim`.
             positions: As in `RoPEForward.execute`. A token at a negative one does not turn, and is still cached.
+                `None` with `rotate=False`.
             q_out: Like `q_pe`, with heads of `nope_dim + rotary_dim`. It shares no element with any other argument,
                 or with neither `nope_dim` nor `q_format` is exactly `q_pe`.
             cache: `[pages, page_size, ·]`, as `latent_cache` makes it, with any page stride, and except for `"v4"` any
@@ -185,10 +190,11 @@ class LatentRoPEForward(TextRotaryForward):
             q_out = q_out.output(head_dim=self._nope_dim + rotary_dim)
         if self._q_format:
             q_out = q_out.output(dtype=torch.float8_e4m3fn, narrowing=self._dtype.itemsize)
+        angles = self._positions_and_table()
         return {
             "latent": latent,
             "k_pe": k_pe,
-            **self._positions_and_table(),
+            **{name: each.only_if(self._rotate, "rotate is False") for name, each in angles.items()},
             "slots": slots_spec(self._short_slots),
             "cache": cache_spec(spec),
             "weight": Weight(self._dtype, spec.normed_width, vector=spec.row_vector).only_if(spec.norm, "norm is None"),
@@ -217,7 +223,11 @@ class LatentRoPEForward(TextRotaryForward):
             cache=PACKED_ROWS[cache_format] if isinstance(cache_format, str) else DType.FP8 if cache_format else dtype,
             has_row_outputs=mode,
             padding_slot=self._padding_slot,
+            rotate=self._rotate,
         )
+
+    def _build_table(self, device: torch.device) -> Tensor | None:
+        return super()._build_table(device) if self._rotate else None
 
     def _reference(self, tensors: Any) -> None:
         reference.run(self._spec(self._alignment, False), tensors)

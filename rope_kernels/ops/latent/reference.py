@@ -11,7 +11,7 @@ from rope_kernels.quantization.arithmetic import encode
 
 
 def run(spec: LatentSpec, tensors: Any) -> None:
-    angles = token_angles(spec, tensors)
+    angles = token_angles(spec, tensors) if spec.rotate else None
     if spec.q_heads:
         parts = [as_heads(tensors.q_nope, spec.nope_dim)] if spec.nope_dim else []
         q = torch.cat([*parts, _rotated(spec, as_heads(tensors.q_pe, spec.rotation.rotary_dim), angles)], dim=2)
@@ -35,9 +35,12 @@ def run(spec: LatentSpec, tensors: Any) -> None:
         write_cache(tensors.cache, rows[:, 0], slots)
 
 
-def _rotated(spec: LatentSpec, x: torch.Tensor, angles: TokenAngles, dtype: torch.dtype | None = None) -> torch.Tensor:
+def _rotated(
+    spec: LatentSpec, x: torch.Tensor, angles: TokenAngles | None, dtype: torch.dtype | None = None
+) -> torch.Tensor:
     result = x.to(dtype or x.dtype, memory_format=torch.contiguous_format, copy=True)
-    rotate_into(result, x, spec.rotation, angles)
+    if angles is not None:
+        rotate_into(result, x, spec.rotation, angles)
     return result
 
 

@@ -52,7 +52,7 @@ PACKED_ROWS = {
 
 @dataclass(frozen=True)
 class LatentSpec(RopeSpec):
-    """See `LatentRoPEForward`. `rotation` is that of `q_pe` and `k_pe`, all of whose channels rotate.
+    """See `LatentRoPEForward`. `rotation` is that of `q_pe` and `k_pe`, all of whose channels rotate, or none.
 
     Attributes:
         cache: The type of a plain row's elements, or a packed row.
@@ -67,6 +67,7 @@ class LatentSpec(RopeSpec):
     cache: DType | PackedRow
     has_row_outputs: bool
     padding_slot: int | None
+    rotate: bool
 
     kernel = "rope_kernels.ops.latent.kernel:LatentKernel"
 
@@ -114,6 +115,8 @@ class LatentSpec(RopeSpec):
 
     def uses(self) -> dict[str, object]:
         return {
+            "positions": self.rotate,
+            "table": self.rotate,
             "q_pe": self.q_heads,
             "q_out": self.q_heads,
             "q_nope": self.q_heads and self.nope_dim,

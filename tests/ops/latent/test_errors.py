@@ -13,6 +13,7 @@ from tests.support.parameters import over
 
 STATIC = rk.StaticFP8()
 PLAIN, V32, V4 = latent(2), latent(2, cache_format="v3.2"), latent(0, latent_dim=448, norm="row", cache_format="v4")
+NOPE = latent(2, rotate=False)
 CONCAT = latent(2, nope_dim=64, q_format=STATIC, cache_format=STATIC)
 
 BAD_OPTIONS = [
@@ -36,6 +37,7 @@ BAD_OPTIONS = [
     (PLAIN.but(table_dtype=torch.complex64, **OWN_TABLE), ValueError, "frequencies must be None"),
     (PLAIN.but(padding_slot=-1), ValueError, "padding_slot must be at least 0, got -1"),
     (PLAIN.but(padding_slot=False), TypeError, "padding_slot must be an integer, got False"),
+    (PLAIN.but(rotate=0), TypeError, "rotate must be True or False, got 0"),
     (PLAIN.but(head_dim=192), TypeError, "head_dim"),
 ]
 
@@ -47,6 +49,9 @@ def like(tensor, *shape):
 BAD_ARGUMENTS = {
     "no q": (PLAIN, lambda a: {"q_pe": None}, TypeError, "q_pe must be a torch.Tensor, got None"),
     "q with no heads": (V4, lambda a: {"q_pe": a["k_pe"]}, ValueError, "q_pe must be None when num_heads is 0"),
+    "no positions": (PLAIN, lambda a: {"positions": None}, TypeError, "positions must be a torch.Tensor, got None"),
+    "spare positions": (NOPE, lambda a: {"positions": a["slots"]}, ValueError, "positions must be None when rotate is"),
+    "spare table": (NOPE, lambda a: {"cos_sin": a["k_pe"].float()}, ValueError, "cos_sin must be None when rotate is"),
     "no q_nope": (CONCAT, lambda a: {"q_nope": None}, TypeError, "q_nope must be a torch.Tensor, got None"),
     "spare q_nope": (PLAIN, lambda a: {"q_nope": a["q_pe"]}, ValueError, "q_nope must be None when nope_dim is 0"),
     "q_out without room": (CONCAT, lambda a: {"q_out": a["q_out"][..., :64]}, ValueError, "[8, 2, 128]"),

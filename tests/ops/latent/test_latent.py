@@ -189,3 +189,18 @@ def test_slots_past_two_and_four_gigabytes(geometry, slot):
     assert torch.equal(bits(cache)[where], bits(small)[places(cache_format, small, call.arguments["slots"])])
     bits(cache)[where] = 0
     assert not any(pages.any() for pages in bits(cache).split(2**13))
+
+
+@over("geometry", CACHES)
+@pytest.mark.parametrize("norm", [None, "latent", "row"])
+def test_no_rotation_has_the_bits_of_negative_positions(geometry, norm, device):
+    call = geometry.but(norm=norm).call(37, device)
+    before = [out.clone() for out in call.outputs]
+    call.execute(positions=torch.full((37,), -1, device=device))
+    expected = [bits(out).clone() for out in call.outputs]
+    for out, old in zip(call.outputs, before, strict=True):
+        out.copy_(old)
+    call.op = geometry.but(norm=norm, rotate=False).construct().prepare(device)
+    call.execute(positions=None)
+    assert call.op.table is None
+    assert all(torch.equal(bits(out), wanted) for out, wanted in zip(call.outputs, expected, strict=True))

@@ -80,10 +80,17 @@ def test_other_rows_are_left_to_vllm(name, dtype, rotary_dim, width, ours, their
     assert (ours, theirs) == ({}, {"concat_and_cache_mla": 1})
 
 
-def test_no_constant_is_made_during_a_capture(ours, theirs):
-    write = partial(ops.concat_and_cache_mla, *projected(), inputs.cache(576, BF16), SLOTS, "auto", SCALE)
+def test_a_write_without_rope_is_served_when_first_called_during_a_capture(ours, theirs):
+    latent.unit_scale.cache_clear()
+    with mock.patch.object(latent, "is_capturing", return_value=True):
+        ops.concat_and_cache_mla(*projected(), inputs.cache(576, BF16), SLOTS, "auto", SCALE)
+    assert (ours, theirs) == ({"latent": 1}, {})
+
+
+def test_no_unit_scale_is_made_during_a_capture(ours, theirs):
+    write = partial(ops.concat_and_cache_mla, *projected(), inputs.cache(576), SLOTS, "fp8", SCALE, skip_scale=True)
     capture = mock.patch.object(latent, "is_capturing", return_value=True)
-    latent._constant.cache_clear()
+    latent.unit_scale.cache_clear()
     with capture:
         write()
     assert (ours, theirs) == ({}, {"concat_and_cache_mla": 1})
