@@ -25,5 +25,5 @@ def forced(tiling):
 
 
 def crowded():
-    """A projection that the block prepares gets the shapes of a weight too large for one wave."""
+    """A projection that the block prepares gets the tile configs of a weight too large for one wave."""
     return mock.patch.multiple(projection_spec, SMS=0, CLUSTERED_SMS=0)

@@ -32,11 +32,11 @@ class LatentRoPEForward(TextRotaryForward):
     Args:
         num_heads: Heads of Q, or 0 for the cache write alone.
         latent_dim: Channels in the latent: the config's `kv_lora_rank`.
-        rotary_dim: Channels in `k_pe` and in a head of `q_pe`, all of which turn.
+        rotary_dim: Channels in `k_pe` and in a head of `q_pe`, all of which rotate.
         nope_dim: Channels in a head of `q_nope`, which goes before `q_pe` in `q_out`. With 0 there is none.
         rotate: `False` for a layer without RoPE (NoPE), where `q_pe` and `k_pe` pass through unrotated. The op then
             builds no table, even with `frequencies`, and `execute` takes no `positions` and no `cos_sin`.
-        norm: An RMSNorm with a weight: of the `"latent"`, or of the whole `"row"` before `k_pe` turns.
+        norm: An RMSNorm with a weight: of the `"latent"`, or of the whole `"row"` before `k_pe` rotates.
         eps: Added to the mean square.
         q_format: `StaticFP8()` for a `q_out` in FP8.
         cache_format: `None` for rows in `dtype`, `StaticFP8()`, or FlashMLA's packed rows `"v3.2"` or `"v4"`. Those
@@ -156,7 +156,7 @@ class LatentRoPEForward(TextRotaryForward):
             q_pe: `[T, num_heads, rotary_dim]` or flat, with any token and head strides. `None` with no heads.
             latent: `[T, latent_dim]` or `[T, 1, latent_dim]`, with any token stride.
             k_pe: Likewise with `rotary_dim`.
-            positions: As in `RoPEForward.execute`. A token at a negative one does not turn, and is still cached.
+            positions: As in `RoPEForward.execute`. A token at a negative one does not rotate, and is still cached.
                 `None` with `rotate=False`.
             q_out: Like `q_pe`, with heads of `nope_dim + rotary_dim`. It shares no element with any other argument,
                 or with neither `nope_dim` nor `q_format` is exactly `q_pe`.
