@@ -1,11 +1,15 @@
-"""Works around three ways in which Inductor miscompiles the code around an op that writes its arguments.
+"""Works around the ways in which Inductor miscompiles the code around an op that writes its arguments.
 
 Importing it imports Inductor. It changes only graphs that hold the op.
 """
 
 import functools
+import operator
 from typing import Any
 from weakref import WeakSet
+
+import torch
+from torch import fx
 
 from rope_kernels.torch_private import (
     MemoryDep,
@@ -29,7 +33,9 @@ def register_writer(op: Any) -> None:
 
     def lower_after_readers(*args: Any, **kwargs: Any) -> Any:
         graph = inductor_state.graph
-        _graphs_with_writes.add(graph)
+        if graph not in _graphs_with_writes:
+            _refuse_lost_clones(graph.current_node.graph)
+            _graphs_with_writes.add(graph)
         sources = _written(op, graph.current_node.args, graph.current_node.kwargs)
         for buffer, source in zip(_written(op, args, kwargs), sources, strict=True):
             # A pointwise reader is only a formula so far, which Inductor would compute just after the write.
@@ -47,6 +53,25 @@ def _written(op: Any, args: Any, kwargs: Any) -> list[Any]:
     parameters = op._schema.arguments
     given = dict(zip((each.name for each in parameters), args, strict=False), **kwargs)
     return [given[each.name] for each in parameters if each.is_write and given.get(each.name) is not None]
+
+
+def _refuse_lost_clones(graph: fx.Graph) -> None:
+    """Raise if Inductor has dropped the clone of an input, and so returns memory that the graph then overwrites."""
+    returned = {_viewed(node) for node in graph.output_node().all_input_nodes}
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
+        target, source = node.args[:2]
+        if target in returned and target.op == "placeholder" and _viewed(source) is not target:
+            raise RuntimeError(
+                "Inductor would miscompile this function, which writes an input and returns a written clone of it: "
+                "clone the input outside the compiled code"
+            )
+
+
+def _viewed(node: Any) -> Any:
+    """The node whose memory this one is a view of, or itself."""
+    while node.target is operator.getitem or getattr(node.target, "is_view", False):
+        node = node.args[0]
+    return node
 
 
 def _can_fuse_reader_with_writer(scheduler: Any, dependency: Any, reader: Any, writer: Any) -> bool:
