@@ -1,6 +1,7 @@
 """Where each group's scale lies. Shapes have an optional expert axis first, and their sizes may be symbols."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import torch
@@ -48,8 +49,10 @@ def new_scales(quantizer: Quantizer, values: Sequence[int], device: Any, *, zero
     if not quantizer.is_column_major:
         return new(shape, dtype=dtype, device=device)
     *experts, rows, columns = shape
-    padded = new((*experts, columns, _rounded_up(rows, 16 // dtype.itemsize)), dtype=dtype, device=device).mT
-    return padded.as_strided([*shape], padded.stride())  # a slice would guard on whether it cuts any row off
+    stride = _rounded_up(rows, 16 // dtype.itemsize)
+    # Not a slice of a padded tensor, for which torch.export would guard on whether any row is cut off.
+    memory = new(prod(experts) * columns * stride, dtype=dtype, device=device)
+    return memory.as_strided([*shape], [columns * stride] * len(experts) + [1, stride])
 
 
 def write(quantizer: Quantizer, scales: Tensor, stored: Tensor, *, padding: bool) -> None:

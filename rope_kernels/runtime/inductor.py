@@ -77,7 +77,7 @@ def _viewed(node: Any) -> Any:
 def _can_fuse_reader_with_writer(scheduler: Any, dependency: Any, reader: Any, writer: Any) -> bool:
     """One loop may do both only if it reads just where it writes.
 
-    Inductor checks that, but a write renames its buffer, and it misses the reads that come after ours.
+    Inductor checks that, but a write renames its buffer, and before torch 2.16 it may miss the reads after ours.
     """
     if not fusable_weak_dep(scheduler, dependency, reader, writer):
         return False

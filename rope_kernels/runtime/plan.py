@@ -16,7 +16,13 @@ from rope_kernels.checks.symbols import Transcript, concrete
 from rope_kernels.checks.views import View, memory_of, require_tensor
 from rope_kernels.runtime.devices import Stream
 from rope_kernels.spec import Index
-from rope_kernels.torch_private import TensorGuards, count_dispatch_modes, is_in_dual_level, mark_written
+from rope_kernels.torch_private import (
+    TensorGuards,
+    count_dispatch_modes,
+    is_in_dual_level,
+    is_jit_tracing,
+    mark_written,
+)
 
 Tensors = Mapping[str, Any]
 # Takes the tensors, and the stream or a function's options. Returns whether it served the call.
@@ -57,7 +63,7 @@ class Plans:
         options: Sequence[object] | None = None,
     ) -> None:
         """Check and launch a call, and keep its plan. A plan takes `options` in place of a stream, if there are any."""
-        if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        if is_jit_tracing():
             raise RuntimeError("torch.jit.trace cannot record a kernel's launch: use torch.export or torch.compile")
         reader = _Reader(self._layouts)
         launch = check(reader.views(tensors))

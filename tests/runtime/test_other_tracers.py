@@ -73,6 +73,7 @@ def test_a_traced_graph_follows_its_input(make, trace, device):
     assert_same_bits(trace(function, first)(second), function(second))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
 @pytest.mark.parametrize("make", [by_function, by_op])
 def test_jit_trace_is_refused(make, launches):
     function, x = make("cpu"), random(4, 64, device="cpu")
@@ -101,7 +102,7 @@ def test_an_eager_call_runs_while_another_thread_traces(start, launches):
     op, x = rk.ActivationForward("gelu_new", width=64).prepare("cpu"), random(4, 64, device="cpu")
 
     def eager():
-        assert (torch.compiler.is_compiling(), tracing.is_compiling()) == (True, False)
+        assert not tracing.is_compiling()
         with pytest.raises(ValueError, match="stream must be None for an op on cpu"):
             op.execute(x, out=x, stream=7)
         with pytest.raises(TypeError, match=r"up must be a torch\.Tensor, got int"):

@@ -141,7 +141,11 @@ def test_two_views_of_one_buffer_as_inputs(flat, dynamic, functionalization, dev
         q, k, _ = (x.flatten(1) if flat else x for x in qkv.split([4, 2, 2], dim=1))
         return (torch.arange(tokens, device=device), q, k, 64, cache, True), [qkv]
 
-    assert_no_copy(assert_as_eager(rk.rotary_embedding, make, dynamic))
+    code = assert_as_eager(rk.rotary_embedding, make, dynamic)
+    if flat and torch.__version__ >= "2.16":  # the manual's limit: K is copied, and copied back
+        assert len(set(re.findall(r"_fused_\w*(?:clone|copy)\w*", code))) == 2
+    else:
+        assert_no_copy(code)
 
 
 def old_value_is_read_later(x):

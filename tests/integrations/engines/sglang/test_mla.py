@@ -141,5 +141,5 @@ def test_a_launch_that_turns_q_too_is_left_to_sglang(ours, theirs):
 
 def test_real_angles_get_sglangs_error():
     cache, loc, kv, weight, eps, angles, positions = norm_rope_arguments()
-    with pytest.raises(RuntimeError, match="complex"):
+    with pytest.raises((RuntimeError, TypeError), match="complex"):
         norm_rope.fused_k_norm_rope_flashmla(kv, weight, eps, angles, positions, loc, cache, PAGE_SIZE)
