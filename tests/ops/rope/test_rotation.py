@@ -10,7 +10,7 @@ import torch
 import rope_kernels as rk
 from rope_kernels.ops.rope.reference import fma
 from tests.support.calls import IN_PLACE, OUT_OF_PLACE, OWN_TABLE, Layout
-from tests.support.geometries import EVERY_OP, ROTARY_MODELS, rope, tail, vision
+from tests.support.geometries import EVERY_OP, ROTARY_MODELS, fused, rope, tail, vision
 from tests.support.memory import assert_same_bits, awkward_values, bits, guarded
 from tests.support.parameters import every_dtype, over
 
@@ -101,10 +101,10 @@ def test_other_alignments(geometry, alignment, device):
     geometry.but(alignment=alignment).call(37, device, layout).check()
 
 
-@pytest.mark.parametrize("kind", [rk.RoPEForward, rk.FusedRoPEForward])
+@pytest.mark.parametrize("geometry", [rope, fused])
 @pytest.mark.parametrize("interleaved", [False, True])
-def test_mrope_takes_one_position_for_all_axes(kind, interleaved, device):
-    call = rope(4, 2, 64, kind, mrope_section=[12, 10, 10], mrope_interleaved=interleaved).call(3, device)
+def test_mrope_takes_one_position_for_all_axes(geometry, interleaved, device):
+    call = geometry(4, 2, 64, mrope_section=[12, 10, 10], mrope_interleaved=interleaved).call(3, device)
     text = call.arguments["positions"][0]
     call.arguments["positions"] = text.expand(3, -1)
     call.check(lambda: call.execute(positions=text))
