@@ -147,14 +147,13 @@ def parameter_names(forward: Method) -> tuple[str, ...]:
 
 
 def fused_forward(stock: Method, prologue: Prologue) -> Method:
-    """A `forward` that runs the launch where it can, and else `stock`. It needs the `_skip_norm` of `fused_class`."""
+    """A `forward` that runs the launch where it can, and else `stock`. It needs the stand-ins of `fused_class`."""
     names, stock_rotate = parameter_names(stock), global_of(stock, ROTARY_FUNCTION)
 
     def rotate(q: Tensor, k: Tensor, cos: FusedCall, _sin: FusedCall, *args: Any, **kwargs: Any) -> Any:
         return cos.rotate(stock_rotate, q, k, args, kwargs)
 
-    skipped = {norm.name: "_skip_norm" for norm in prologue.norms}
-    rewired = rewire(stock, scope={ROTARY_FUNCTION: rotate}, renamed=skipped)
+    rewired = rewire(stock, scope={ROTARY_FUNCTION: rotate}, renamed=_skipped_norms(prologue))
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(names[: len(args)], args, strict=True), **kwargs)
@@ -184,7 +183,7 @@ def fused_class(stock: type[nn.Module], prologue: Prologue) -> type[nn.Module]:
         is_current = type(self) is new_class and prologue.code.are_unchanged()
         return (fused if is_current else stock.forward)(self, *args, **kwargs)
 
-    new_class = subclass(stock, forward=forward, _skip_norm=_skip_norm)
+    new_class = subclass(stock, forward=forward, **dict.fromkeys(_skipped_norms(prologue).values(), _skip_norm))
     return new_class
 
 
@@ -194,6 +193,11 @@ def _require_checked_path(followed: bool) -> None:
             "a patched attention layer left the path that patch() checked: call patch() again if its settings have "
             "changed, or else pass qk_norm=False and cache_write=False"
         )
+
+
+def _skipped_norms(prologue: Prologue) -> dict[str, str]:
+    """A stand-in's name for each norm. They differ, since Dynamo cannot rewrite code whose `co_names` repeat."""
+    return {norm.name: f"_skip_{norm.name}" for norm in prologue.norms}
 
 
 def _skip_norm(_layer: nn.Module, x: Tensor) -> Tensor:
