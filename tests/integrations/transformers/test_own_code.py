@@ -403,7 +403,7 @@ def dispatch_mode(model):
         functionalize,
         fake,
         traced,
-        jit_traced,
+        pytest.param(jit_traced, marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="no jit.trace")),
         exported,
         function_mode,
         dispatch_mode,
