@@ -56,6 +56,7 @@ _ON_DEMAND = {
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "are_transforms_active": "torch._C:_are_functorch_transforms_active",
     "comptime": "torch._dynamo.comptime:comptime",
+    "decompose_auto_functionalized": "torch._inductor.fx_passes.post_grad:decompose_auto_functionalized",
     "foreach_add": "torch:_foreach_add",
     "function_modes": "torch.overrides:_get_current_function_mode_stack",
     "fusable_weak_dep": "torch._inductor.scheduler:Scheduler.fusable_weak_dep",
@@ -66,7 +67,9 @@ _ON_DEMAND = {
     "lowerings": "torch._inductor.lowering:lowerings",
     "make_fallback": "torch._inductor.lowering:make_fallback",
     "mark_buffer_mutated": "torch._inductor.graph:GraphLowering.mark_buffer_mutated",
+    "post_grad": "torch._inductor.fx_passes.post_grad",
     "tree_leaves": "torch.utils._pytree:tree_leaves",
+    "tree_map": "torch.utils._pytree:tree_map",
 }
 
 

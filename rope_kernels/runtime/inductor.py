@@ -15,11 +15,14 @@ from rope_kernels.torch_private import (
     MemoryDep,
     Scheduler,
     StorageBox,
+    decompose_auto_functionalized,
     fusable_weak_dep,
     inductor_state,
     lowerings,
     make_fallback,
     mark_buffer_mutated,
+    post_grad,
+    tree_map,
 )
 
 _graphs_with_writes: "WeakSet[Any]" = WeakSet()
@@ -46,7 +49,32 @@ def register_writer(op: Any) -> None:
                 original.data = StorageBox(original.data.data)
         return lower(*args, **kwargs)
 
+    def decompose_without_stale_offsets(graph: fx.Graph) -> Any:
+        for node in graph.nodes:
+            if node.args and node.args[0] is op and node.meta.get("only_clone_these_tensors"):
+                _drop_stale_offsets(node)
+        return decompose_auto_functionalized(graph)
+
     lowerings[op], Scheduler.fusable_weak_dep = lower_after_readers, _can_fuse_reader_with_writer
+    post_grad.decompose_auto_functionalized = decompose_without_stale_offsets
+
+
+def _drop_stale_offsets(node: fx.Node) -> None:
+    """Where an argument starts its storage in Inductor's graph, make its eager value do so too.
+
+    They differ after a write by torch. Inductor copies a written buffer by the eager offset, so it would read past the
+    buffer's end, or fail an assertion if that offset is symbolic.
+    """
+
+    def without_stale_offset(argument: Any, eager: Any) -> Any:
+        if not isinstance(eager, torch.Tensor):
+            return eager
+        offset = argument.meta["val"].storage_offset()
+        return eager.as_strided(eager.shape, eager.stride(), 0) if isinstance(offset, int) and offset == 0 else eager
+
+    if "eager_input_vals" in node.meta:
+        args, kwargs = node.meta["eager_input_vals"]
+        node.meta["eager_input_vals"] = args, tree_map(without_stale_offset, dict(node.kwargs), dict(kwargs))
 
 
 def _written(op: Any, args: Any, kwargs: Any) -> list[Any]:

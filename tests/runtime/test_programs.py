@@ -42,6 +42,15 @@ FAULTS = {
         "h = x + 1; mirror(x[:, 32:48], out=x[:, :16].detach()); "
         "mirror(x[half:, 32:48].detach(), out=x[half:, 16:32]); return [x + 0.5, h]",
     ),
+    "a copy of an input that does not start its storage, after torch's write": (
+        "whole[tokens : 2 * tokens, 32:96]",
+        "x[:, 32:48].fill_(5); h = x + 1; mirror(h[:, :16], out=x[:, 32:48]); return [h + 0.5, h.flip(0)]",
+    ),
+    "such a copy between two of our writes": (
+        "whole[tokens : 2 * tokens, 32:96]",
+        "x[half:, 16:32].fill_(5); mirror(x[:half, 32:48], out=x[:half, 16:32]); h = x + 1; "
+        "h[:, :16].copy_(x[:, 16:32]); mirror(x[:, 16:32], out=x[:, 48:]); h[:, 16:32].fill_(5); return [x + 0.5, h]",
+    ),
 }
 
 
