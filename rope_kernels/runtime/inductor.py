@@ -36,9 +36,7 @@ def register_writer(op: Any) -> None:
 
     def lower_after_readers(*args: Any, **kwargs: Any) -> Any:
         graph = inductor_state.graph
-        if graph not in _graphs_with_writes:
-            _refuse_lost_clones(graph.current_node.graph)
-            _graphs_with_writes.add(graph)
+        _graphs_with_writes.add(graph)
         sources = _written(op, graph.current_node.args, graph.current_node.kwargs)
         for buffer, source in zip(_written(op, args, kwargs), sources, strict=True):
             # A pointwise reader is only a formula so far, which Inductor would compute just after the write.
@@ -49,14 +47,17 @@ def register_writer(op: Any) -> None:
                 original.data = StorageBox(original.data.data)
         return lower(*args, **kwargs)
 
-    def decompose_without_stale_offsets(graph: fx.Graph) -> Any:
-        for node in graph.nodes:
-            if node.args and node.args[0] is op and node.meta.get("only_clone_these_tensors"):
+    def decompose_and_mend(graph: fx.Graph) -> None:
+        writes = [node for node in graph.nodes if node.args and node.args[0] is op]
+        for node in writes:
+            if node.meta.get("only_clone_these_tensors"):
                 _drop_stale_offsets(node)
-        return decompose_auto_functionalized(graph)
+        decompose_auto_functionalized(graph)
+        if writes:
+            _restore_lost_clones(graph)
 
     lowerings[op], Scheduler.fusable_weak_dep = lower_after_readers, _can_fuse_reader_with_writer
-    post_grad.decompose_auto_functionalized = decompose_without_stale_offsets
+    post_grad.decompose_auto_functionalized = decompose_and_mend
 
 
 def _drop_stale_offsets(node: fx.Node) -> None:
@@ -83,16 +84,26 @@ def _written(op: Any, args: Any, kwargs: Any) -> list[Any]:
     return [given[each.name] for each in parameters if each.is_write and given.get(each.name) is not None]
 
 
-def _refuse_lost_clones(graph: fx.Graph) -> None:
-    """Raise if Inductor has dropped the clone of an input, and so returns memory that the graph then overwrites."""
-    returned = {_viewed(node) for node in graph.output_node().all_input_nodes}
+def _restore_lost_clones(graph: fx.Graph) -> None:
+    """Inductor may drop the clone of an input, and so return memory that the graph overwrites last. Return a copy."""
+    output = graph.output_node()
+
+    def view_again(node: Any, base: fx.Node) -> fx.Node:
+        if node.op == "placeholder":
+            return base
+        viewed = view_again(node.args[0], base)
+        return graph.node_copy(node, lambda argument: viewed if argument is node.args[0] else argument)
+
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
         target, source = node.args[:2]
-        if target in returned and target.op == "placeholder" and _viewed(source) is not target:
-            raise RuntimeError(
-                "Inductor would miscompile this function, which writes an input and returns a written clone of it: "
-                "clone the input outside the compiled code"
-            )
+        returned = [each for each in output.all_input_nodes if _viewed(each) is target]
+        if returned and target.op == "placeholder" and _viewed(source) is not target:
+            with graph.inserting_before(node):
+                clone = graph.call_function(torch.ops.aten.clone.default, (target,))
+                clone.meta["val"] = target.meta["val"].clone()
+            with graph.inserting_before(output):
+                for each in returned:
+                    output.replace_input_with(each, view_again(each, clone))
 
 
 def _viewed(node: Any) -> Any:

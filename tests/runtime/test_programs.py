@@ -54,15 +54,6 @@ FAULTS = {
 }
 
 
-def assert_as_eager_or_refused(program, device):
-    print(program)
-    try:
-        program.check(device)
-    except RuntimeError as error:
-        if "returns a written clone" not in str(error) or "clone" not in program.source:
-            raise
-
-
 @both_sizes
 @pytest.mark.parametrize(("placement", "body"), FAULTS.values(), ids=FAULTS)
 def test_a_program_that_inductor_would_miscompile(placement, body, dynamic, functionalization, device):
@@ -70,6 +61,8 @@ def test_a_program_that_inductor_would_miscompile(placement, body, dynamic, func
     Program(("half = len(x) // 2", body), placement, dynamic, v2).check(device)
 
 
+@both_sizes
+@pytest.mark.parametrize("placement", ["whole.resize_(tokens, 64)", "whole.view(-1, 64)[tokens : 2 * tokens]"])
 @pytest.mark.parametrize(
     "body",
     [
@@ -77,9 +70,9 @@ def test_a_program_that_inductor_would_miscompile(placement, body, dynamic, func
         "v = x.clone(); x.fill_(2); mirror(v, out=v); return [v[:, 8:24]]",
     ],
 )
-def test_a_program_whose_clone_inductor_drops_is_right_or_refused(body, functionalization, device):
+def test_a_program_whose_clone_inductor_drops(body, placement, dynamic, functionalization, device):
     v2 = torch._inductor.config.enable_auto_functionalized_v2
-    assert_as_eager_or_refused(Program((body,), "whole.resize_(tokens, 64)", False, v2), device)
+    Program((body,), placement, dynamic, v2).check(device)
 
 
 def pytest_generate_tests(metafunc):
@@ -88,4 +81,6 @@ def pytest_generate_tests(metafunc):
 
 
 def test_a_random_program(seed, device):
-    assert_as_eager_or_refused(random_program(seed), device)
+    program = random_program(seed)
+    print(program)
+    program.check(device)
