@@ -25,6 +25,8 @@ from rope_kernels.ops.batched.function import apply_rotary_pos_emb
 from rope_kernels.ops.fused import FusedRoPEForward
 from rope_kernels.ops.latent import LatentRoPEForward
 from rope_kernels.ops.latent.cache import latent_cache
+from rope_kernels.ops.norm import NormForward
+from rope_kernels.ops.norm.function import rms_norm
 from rope_kernels.ops.projection import ProjectionForward
 from rope_kernels.ops.projection.function import project
 from rope_kernels.ops.rope import RoPEForward
@@ -57,6 +59,7 @@ __all__ = [
     "Linear",
     "Llama3",
     "LongRoPE",
+    "NormForward",
     "NotServedError",
     "ProjectionForward",
     "Proportional",
@@ -79,6 +82,7 @@ __all__ = [
     "mul_and_silu",
     "project",
     "relu_squared",
+    "rms_norm",
     "rotary_embedding",
     "silu_and_mul",
     "silu_and_mul_with_clamp",

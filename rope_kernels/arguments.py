@@ -90,6 +90,14 @@ class GroupScalesArg(NamedTuple):
     stride: Index
 
 
+class WeightScalesArg(NamedTuple):
+    """The scales of an FP8 weight. A stride is 0 along an axis that shares one."""
+
+    address: Index
+    row_stride: Index
+    column_stride: Index
+
+
 class ExpertsArg(NamedTuple):
     """Rows, or their scales, for each expert."""
 

@@ -18,6 +18,8 @@ FP32_MANTISSA_BITS = 23
 E4M3_NAN = 0x7F
 # The divisor that replaces a caller's scale of 0, since 0 / 0 would be NaN.
 LEAST_SCALE = 1e-20
+# The bytes of each row in one of TMA's boxes, which is the width of its widest swizzle.
+BOX_BYTES = 128
 
 # Index arithmetic is written once for Python integers, their symbols, torch tensors and the DSL's integers.
 Index = Any
@@ -51,6 +53,7 @@ class Tiling:
         persistent_threads_per_sm: The size of a persistent grid, whose threads loop over the work.
         max_tokens: The most tokens that it serves, in a kernel where every block works on all of them.
         cluster: Blocks in a thread block cluster.
+        shared_bytes: A block's dynamic shared memory.
     """
 
     vector: int
@@ -62,6 +65,22 @@ class Tiling:
     persistent_threads_per_sm: int | None = None
     max_tokens: int | None = None
     cluster: int = 1
+    shared_bytes: int = 0
+
+
+class Gpu(NamedTuple):
+    """What an op may fit its kernel to."""
+
+    sm_count: int
+    has_wgmma: bool
+
+
+class TensorMapSpec(NamedTuple):
+    """A `RowsArg` that the kernel reads through TMA, in swizzled boxes of `box_rows` rows of `BOX_BYTES`."""
+
+    role: str
+    row_bytes: int
+    box_rows: int
 
 
 class Tiles(Protocol):
@@ -105,6 +124,10 @@ class Spec(ABC):
 
     def needs_fp8(self) -> bool:
         return False
+
+    def tensor_maps(self, tiling: Tiling) -> tuple[TensorMapSpec, ...]:
+        """The kernel's parameters that follow its records."""
+        return ()
 
     def code_access(self, quantizer: "Quantizer") -> int:
         """The widest store of codes, in bytes. It holds as many values as a load, so `alignment` means one thing."""

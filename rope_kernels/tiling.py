@@ -6,6 +6,8 @@ from rope_kernels.spec import Index, Rotation, Spec, Tiling
 
 WARP = 32
 MAX_THREADS = 512
+# In each of an SM's four schedulers.
+REGISTERS_PER_LANE = 512
 
 
 def ceil_div(dividend: int, divisor: int) -> int:

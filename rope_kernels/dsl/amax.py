@@ -29,8 +29,10 @@ def warp_amax(amax: Uint32, lanes: int) -> Uint32:
     return amax
 
 
-def block_amax(amax: Uint32, thread: Uint32, threads: int, in_loop: bool) -> Uint32:
-    """The maximum over a block. `in_loop` adds the barrier that lets the block call it again."""
+def row_amax(amax: Uint32, thread: Uint32, threads: int, in_loop: bool = False) -> Uint32:
+    """The maximum over a few lanes or over a block. `in_loop` adds the barrier that lets a block call it again."""
+    if threads <= WARP:
+        return warp_amax(amax, threads)
     warps, lane = threads // WARP, thread % WARP
     shared, of_warp = cute.make_tensor(cute.arch.alloc_smem(Uint32, warps), warps), warp_amax(amax, WARP)
     when(lane == 0, lambda: shared.__setitem__(thread // WARP, of_warp))

@@ -27,8 +27,19 @@ def fp8_into(target: Fragment, values: Sequence[Float32], name: str = "e4m3") ->
 
 
 def e4m3_pair_values(pair: Int16) -> list[Float32]:
-    instruction = "cvt.rn.f16x2.e4m3x2 {$w0}, {$r0};"
-    return _halves(cute.arch.inline_ptx(instruction, write_only_types=[Int32], read_only_args=[pair]))
+    return _halves(widen_e4m3_pair(pair, DType.FP16))
+
+
+def widen_e4m3_pair(pair: Int16, dtype: DType) -> Int32:
+    """Two codes as a word of two 16-bit values, exactly. BF16 goes through FP32, which keeps a NaN."""
+    if dtype is DType.FP16:
+        return cute.arch.inline_ptx(
+            "cvt.rn.f16x2.e4m3x2 {$w0}, {$r0};", write_only_types=[Int32], read_only_args=[pair]
+        )
+    halves = [as_bits(value) for value in e4m3_pair_values(pair)]
+    return cute.arch.inline_ptx(
+        "prmt.b32 {$w0}, {$r0}, {$r1}, 0x7632;", write_only_types=[Int32], read_only_args=halves
+    )
 
 
 def e4m3_codes(values: Sequence[Float32]) -> Fragment:

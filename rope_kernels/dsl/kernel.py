@@ -57,7 +57,7 @@ class Kernel:
 
     @cute.kernel
     def kernel(self, tokens: Index, prefetching: Index, words: Any) -> None:
-        _keep_alive(prefetching, *words, *([tokens] if const_expr(self.tiling.persistent_threads_per_sm) else []))
+        keep_alive(prefetching, *words, *([tokens] if const_expr(self.tiling.persistent_threads_per_sm) else []))
         self.distribute(self._arguments(words), tokens, prefetching)
 
     @cute.jit
@@ -79,7 +79,7 @@ class Kernel:
         return namedtuple("Arguments", records)(**records)
 
 
-def _keep_alive(*parameters: Index) -> None:
+def keep_alive(*parameters: Index) -> None:
     """Mark parameters as read, with no instruction. From 4.9 the DSL drops unread ones, which moves the others."""
     for parameter in parameters if Version(cutlass.__version__).release >= (4, 9) else ():
         cute.arch.inline_ptx("// {$r0}", read_only_args=[parameter])

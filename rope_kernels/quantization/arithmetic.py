@@ -16,7 +16,7 @@ def encode(quantizer: Quantizer, y: Tensor, scale: Tensor | None) -> tuple[Tenso
     if quantizer.kind == "nvfp4":
         wanted = divide(largest, quantizer.limit * _by_expert(scale, y)).clamp(min=2.0**-9)
         stored = torch.where(largest.isfinite(), small.to_fp8(wanted).view(torch.uint8), E4M3_NAN)
-        return small.to_e2m1(divide(groups, _steps(quantizer, stored, scale)[..., None]).flatten(-2)), stored
+        return small.to_e2m1(divide(groups, code_values(quantizer, stored, scale)[..., None]).flatten(-2)), stored
     # On CUDA torch divides by a Python number through its reciprocal, so the divisor is a tensor.
     limit = largest.new_full((), quantizer.limit)
     steps = torch.where(largest.isfinite(), largest.clamp(min=quantizer.floor) / limit, torch.inf)
@@ -32,7 +32,7 @@ def decode(quantizer: Quantizer, codes: Tensor, stored: Tensor | None, scale: Te
     values = small.from_e2m1(codes) if quantizer.is_fp4 else codes.float()
     if stored is None:
         return values * _by_expert(scale, values)
-    steps = _steps(quantizer, stored, scale)
+    steps = code_values(quantizer, stored, scale)
     steps = torch.where(steps.isinf(), torch.nan, steps)
     return (torch.unflatten(values, -1, (stored.shape[-1], -1)) * steps[..., None]).flatten(-2)
 
@@ -42,7 +42,7 @@ def divide(values: Tensor, scale: Tensor) -> Tensor:
     return values / torch.where(scale == 0, LEAST_SCALE, scale)
 
 
-def _steps(quantizer: Quantizer, stored: Tensor, scale: Tensor | None) -> Tensor:
+def code_values(quantizer: Quantizer, stored: Tensor, scale: Tensor | None) -> Tensor:
     """What a code of 1 stands for in each group."""
     if quantizer.kind == "nvfp4":
         return stored.view(torch.float8_e4m3fn).float() * _by_expert(scale, stored)

@@ -15,9 +15,11 @@ from packaging.version import Version
 from rope_kernels.arguments import Parameters
 from rope_kernels.checks.errors import DeviceError
 from rope_kernels.runtime import cache
-from rope_kernels.spec import Spec, Tiling
+from rope_kernels.spec import Gpu, Spec, Tiling
 
 OLDEST_DSL = "4.7.0"
+# The SMs of each architecture's most common GPU, for a compile with no device.
+USUAL_SM_COUNTS = {80: 108, 86: 84, 89: 142, 90: 132, 100: 148}
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,9 @@ class Architecture(NamedTuple):
         """Whether it has the FP4 conversions, which only the targets with a suffix do."""
         return self.number >= 100 and self.name[-1] in "af"
 
+    def gpu(self, sm_count: int | None = None) -> Gpu:
+        return Gpu(sm_count or USUAL_SM_COUNTS.get(self.number, 148), has_wgmma=self.name == "sm_90a")
+
 
 class Variant(NamedTuple):
     spec: Spec
@@ -107,7 +112,9 @@ def artifact(variant: Variant) -> Artifact:
     if variant.spec.needs_fp8() and variant.arch.number < 89:
         raise DeviceError(f"FP8 needs sm_89 or later, got {variant.arch.name}")
     if variant.tiling.cluster > 1 and variant.arch.number < 90:
-        raise DeviceError(f"a projection with a norm over this head_dim needs sm_90 or later, got {variant.arch.name}")
+        raise DeviceError(
+            f"a projection with a norm or a group this wide needs sm_90 or later, got {variant.arch.name}"
+        )
     with _lock:
         if variant not in _artifacts:
             # The disk cache knows this package's source alone, so another's kernel could go stale in it.

@@ -4,21 +4,25 @@ import ctypes
 import functools
 import struct
 import threading
-from ctypes import byref, c_char_p, c_int, c_void_p
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 
 INVALID_CONTEXT, OUT_OF_MEMORY = 201, 2
 
 # The identifiers of two CUlaunchAttributes.
 CLUSTER_DIMENSION, PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
+# And of two CUfunction_attributes.
+MAX_DYNAMIC_SHARED_BYTES, SHARED_MEMORY_CARVEOUT = 8, 9
 
 # A CUlaunchConfig and then the size of the kernel's parameters, as: blocks, `block_shape`, stream, `attributes`.
 LAUNCH_HEADER = "I28sP24s"
 HEADER_BYTES, MAX_PARAMETER_BYTES = struct.calcsize(LAUNCH_HEADER), 4096
 
 
-def block_shape(threads: int) -> bytes:
-    """The launch config's bytes for the grid's y and z, the block, and no dynamic shared memory."""
-    return struct.pack("6I", 1, 1, threads, 1, 1, 0)
+def block_shape(threads: int, shared_bytes: int) -> bytes:
+    """The launch config's bytes for the grid's y and z, the block, and its dynamic shared memory."""
+    return struct.pack("6I", 1, 1, threads, 1, 1, shared_bytes)
 
 
 def attributes(pdl: bool, cluster: int, parameter_bytes: int) -> bytes:
@@ -89,23 +93,43 @@ def context(index: int) -> c_void_p:
     return handle
 
 
-def load(cubin: bytes, name: str, index: int) -> object:
+@contextmanager
+def in_context(index: int) -> Iterator[None]:
+    check(library().cuCtxPushCurrent_v2(context(index)), "start")
+    try:
+        yield
+    finally:
+        library().cuCtxPopCurrent_v2(byref(c_void_p()))
+
+
+def load(cubin: bytes, name: str, index: int, shared_bytes: int) -> object:
     """The kernel on that device, with its code loaded, so that its first launch is like any other."""
     cuda, function = library(), c_void_p()
     advice = "Check that it is as new as nvidia-cutlass-dsl's CUDA, or prepare with backend='torch'."
-    with _lock:
-        check(cuda.cuCtxPushCurrent_v2(context(index)), "start")
-        try:
-            if cubin not in _kernels:
-                module, kernel = c_void_p(), c_void_p()
-                check(
-                    cuda.cuLibraryLoadData(byref(module), cubin, None, None, 0, None, None, 0)
-                    or cuda.cuLibraryGetKernel(byref(kernel), module, name.encode()),
-                    "load a kernel",
-                    advice,
-                )
-                _kernels[cubin] = kernel
-            check(cuda.cuKernelGetFunction(byref(function), _kernels[cubin]), "load a kernel", advice)
-        finally:
-            cuda.cuCtxPopCurrent_v2(byref(c_void_p()))
+    with _lock, in_context(index):
+        if cubin not in _kernels:
+            module, kernel = c_void_p(), c_void_p()
+            check(
+                cuda.cuLibraryLoadData(byref(module), cubin, None, None, 0, None, None, 0)
+                or cuda.cuLibraryGetKernel(byref(kernel), module, name.encode()),
+                "load a kernel",
+                advice,
+            )
+            _kernels[cubin] = kernel
+        check(cuda.cuKernelGetFunction(byref(function), _kernels[cubin]), "load a kernel", advice)
+        if shared_bytes:  # with the whole carveout, so that a block of the next kernel fits beside this one's
+            check(
+                cuda.cuFuncSetAttribute(function, MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
+                or cuda.cuFuncSetAttribute(function, SHARED_MEMORY_CARVEOUT, 100),
+                "give a kernel its shared memory",
+            )
     return c_void_p.from_param(function.value)  # converted once, and not at each launch
+
+
+def parameter_offset(kernel: object, position: int, index: int) -> int:
+    """Where the assembler has put one of a loaded kernel's parameters."""
+    offset, size = c_size_t(), c_size_t()
+    with in_context(index):
+        status = library().cuFuncGetParamInfo(kernel, c_size_t(position), byref(offset), byref(size))
+    check(status, "read a kernel's parameters")
+    return offset.value

@@ -27,7 +27,7 @@ from rope_kernels.runtime.description import describe, name_of, resolve, restore
 from rope_kernels.runtime.devices import Backend, Stream
 from rope_kernels.runtime.launcher import Launcher
 from rope_kernels.runtime.plan import Launch, Plans, Tensors
-from rope_kernels.spec import Spec, Tiling
+from rope_kernels.spec import Gpu, Spec, Tiling
 from rope_kernels.torch_private import mark_written
 
 Op = TypeVar("Op", bound="Forward")
@@ -166,6 +166,10 @@ class Forward(ABC):
     def _reference(self, tensors: Any) -> None:
         """Run a checked call in plain PyTorch. `tensors` has the attributes that the kernel's arguments have."""
 
+    def _spec_on(self, gpu: Gpu, access: int, mode: Any) -> Spec:
+        """`_spec`, for an op that fits its kernel to the GPU."""
+        return self._spec(access, mode)
+
     def _all_options(self) -> dict[str, Any]:
         return {**self._options(), "dtype": self._dtype, "alignment": self._alignment, "pdl": self._pdl}
 
@@ -206,16 +210,16 @@ class Forward(ABC):
         mode = self._mode(views) if len(self._declarations) > 1 else next(iter(self._declarations))
         return mode, self._declarations[mode].check(views, device, self._alignment)
 
-    def _variants(self, arch: Architecture) -> dict[Any, dict[Tiling, Variant]]:
+    def _variants(self, arch: Architecture, sm_count: int | None = None) -> dict[Any, dict[Tiling, Variant]]:
         variants, pdl = {}, self._pdl and arch.has_pdl
         for mode, declaration in self._declarations.items():
-            spec = self._spec(min(self._alignment, arch.widest_access), mode)
+            spec = self._spec_on(arch.gpu(sm_count), min(self._alignment, arch.widest_access), mode)
             parameters = declaration.parameters(spec.unused())
             variants[mode] = {tiling: Variant(spec, tiling, parameters, pdl, arch) for tiling in spec.tilings()}
         return variants
 
     def _prepare(self, device: torch.device, backend: Backend) -> None:
-        variants = self._variants(devices.architecture(device)) if backend == "cute" else {}
+        variants = self._variants(devices.architecture(device), devices.sm_count(device)) if backend == "cute" else {}
         table = self._build_table(device)
         target = tracing.target(_traced, name_of(type(self)), backend, describe(self._all_options()))
         self._launchers = {mode: Launcher(each, device) for mode, each in variants.items()}

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from rope_kernels.runtime import compiler, devices, driver, schedule
+from rope_kernels.runtime import compiler, devices, driver, schedule, tensor_maps
 from rope_kernels.runtime.compiler import Variant
 from rope_kernels.runtime.driver import staging
 from rope_kernels.runtime.schedule import MAX_BLOCKS
@@ -27,22 +27,25 @@ class Launcher:
         self._bounds = list(steps)[1:]
         self._steps = []
         for tiling, threads, prefetching, max_blocks in steps.values():
-            layout, per_token = variants[tiling].layout, spec.tiles(tiling).threads_per_token
+            (layout, maps), per_token = (
+                self._layout(variants[tiling], kernels[tiling]),
+                spec.tiles(tiling).threads_per_token,
+            )
             attributes = driver.attributes(pdl, tiling.cluster, struct.calcsize(layout))
-            constants = driver.block_shape(threads), attributes, prefetching
+            constants = driver.block_shape(threads, tiling.shared_bytes), attributes, prefetching, maps
             pack = struct.Struct(driver.LAUNCH_HEADER + layout).pack_into
             self._steps.append((kernels[tiling], pack, per_token, threads, max_blocks, *constants))
 
     def words(self, records: Mapping[str, Any]) -> list[Index]:
         return [word for role, record in self._parameters for word in records.get(role) or [0] * len(record._fields)]
 
-    def launch(self, stream: devices.Stream, tokens: int, words: tuple[int, ...]) -> None:
+    def launch(self, stream: devices.Stream, tokens: int, words: tuple[Any, ...]) -> None:
         index = self._index
         handle = devices.current_stream(index) if stream is None else devices.stream_handle(stream, self._device)
         if not tokens:
             return
         step = self._steps[bisect_right(self._bounds, tokens)]
-        kernel, pack, per_token, threads, max_blocks, block, attributes, prefetching = step
+        kernel, pack, per_token, threads, max_blocks, block, attributes, prefetching, maps = step
         blocks = (tokens * per_token - 1) // threads + 1
         if blocks > max_blocks:
             if max_blocks == MAX_BLOCKS:
@@ -50,6 +53,8 @@ class Launcher:
                     f"{tokens} tokens need {blocks} blocks, and a launch has at most {MAX_BLOCKS}: split them"
                 )
             blocks = max_blocks
+        for encode, record in maps:
+            words += (encode(*words[record]),)
         buffer, config, extra = staging.parts
         pack(buffer, 0, blocks, block, handle, attributes, tokens, prefetching, *words)
         if devices.current_device() == index:
@@ -59,6 +64,17 @@ class Launcher:
         else:
             with torch.cuda.device(index):
                 self._recover(self._launch_kernel(config, kernel, None, extra), kernel)
+
+    def _layout(self, variant: Variant, kernel: object) -> tuple[str, list[tuple[Any, slice]]]:
+        """The parameters as a `struct` format. And for each tensor map, its encoder and the words that it takes."""
+        layout, maps = variant.layout, []
+        roles = [role for role, record in self._parameters for _ in record._fields]
+        for position, each in enumerate(variant.spec.tensor_maps(variant.tiling), start=len(layout)):
+            padding = driver.parameter_offset(kernel, position, self._index) - struct.calcsize(layout)
+            layout += f"{padding}x{tensor_maps.MAP_BYTES}s"
+            first = roles.index(each.role)
+            maps.append((tensor_maps.encoder(each, self._index), slice(first, first + roles.count(each.role))))
+        return layout, maps
 
     def _recover(self, status: int, kernel: object) -> None:
         if status == driver.INVALID_CONTEXT:  # a thread gets its context from its first call to CUDA's runtime
@@ -72,4 +88,4 @@ def _load(variant: Variant, device: torch.device) -> object:
     with devices.as_device_error(device):
         artifact = compiler.artifact(variant)
     (name,) = re.findall(r"\.entry (\w+)", artifact.ptx)
-    return driver.load(artifact.cubin, name, device.index)
+    return driver.load(artifact.cubin, name, device.index, variant.tiling.shared_bytes)

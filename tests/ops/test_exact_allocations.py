@@ -4,12 +4,12 @@ import pytest
 import torch
 
 import rope_kernels as rk
-from tests.ops.projection.geometries import BRANCHES, SMALL
+from tests.ops.projection.geometries import BRANCHES, FP8_FORMS, SMALL
 from tests.support.calls import IN_PLACE, OUT_OF_PLACE, OWN_TABLE
-from tests.support.geometries import COLUMNS, FORMATS, MXFP8, activation, fused, latent, rope, tail, vision
+from tests.support.geometries import COLUMNS, FORMATS, MXFP8, activation, fused, latent, norm, rope, tail, vision
 from tests.support.memory import assert_same_bits
 from tests.support.parameters import over
-from tests.support.schedules import crowded, forced
+from tests.support.schedules import crowded, forced, on_direct, on_ring
 
 GEOMETRIES = {
     "rope-72": rope(3, 1, 72),
@@ -48,6 +48,9 @@ GEOMETRIES = {
     "masked-per-token": activation("fatrelu_and_mul", 1000, quantize=rk.FP8(None), masked=True),
     "tail-columns": tail(3, 128, quantize=COLUMNS, **OWN_TABLE),
     "tail-round-trip": tail(3, 96, rotary_dim=6, quantize=rk.MXFP4(), round_trip=True),
+    "norm-1001": norm(1001, residual=True),
+    "norm-2880": norm(2880),
+    "norm-72": norm(72, residual=True),
     "latent-odd": latent(3, latent_dim=36, rotary_dim=6, nope_dim=10, norm="row", cache_format=rk.StaticFP8()),
     "latent-v3.2": latent(3, norm="latent", cache_format="v3.2", q_format=rk.StaticFP8(), interleaved=False),
     "latent-v4": latent(1, latent_dim=448, nope_dim=448, cache_format="v4", short_slots=True, **OWN_TABLE),
@@ -79,14 +82,29 @@ def test_the_forms_that_only_functions_reach():
 
 
 @pytest.mark.gpu
-@over("geometry", SMALL | {name: BRANCHES[name] for name in ("gated-7", "narrow-normed-v", "80/20")})
+@over(
+    "geometry",
+    SMALL
+    | {name: BRANCHES[name] for name in ("gated-7", "narrow-normed-v", "80/20")}
+    | {name: FP8_FORMS[name] for name in ("block", "channel", "tensor", "block-16-bit", "block-odd")},
+)
 def test_every_variant_of_a_projection(geometry):
-    for tokens in (3, 11, 29):
-        call = geometry.call(tokens, "cpu")
-        call.check(lambda call=call: run_on_gpu(geometry, call))
-    with crowded():
-        call = geometry.call(29, "cpu")
-        call.check(lambda: run_on_gpu(geometry, call))
+    for mainloop, counts in [(on_direct, (3, 11, 29, 50)), (crowded, (29,)), (on_ring, (3, 11, 29, 50))]:
+        for tokens in counts:
+            call = geometry.call(tokens, "cpu")
+            with mainloop():
+                call.check(lambda call=call: run_on_gpu(geometry, call))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["per-token", "fp8-packed", "nvfp4-tiled"])
+def test_a_quantizing_norm(name):
+    """Its plain result is the GPU's own, since the CPU's differs in the last bit."""
+    x, weight = (torch.randn(shape).bfloat16().cuda() for shape in [(37, 1152), (1152,)])
+    scale = torch.ones(1) if name == "nvfp4-tiled" else None
+    results = rk.rms_norm(x, weight, quantize=FORMATS[name], scale=scale if scale is None else scale.cuda())
+    for actual, expected in zip(results, FORMATS[name].quantize(rk.rms_norm(x, weight).cpu(), scale), strict=True):
+        assert_same_bits(actual.cpu(), expected)
 
 
 def run_on_gpu(geometry, call):

@@ -18,7 +18,7 @@ ORDER = [
 ]  # fmt: skip
 KERNEL_FILES = {
     "kernel.py", "quantizing.py", "outputs.py", "mainloop.py", "operands.py", "epilogue_kernels.py", "device_math.py",
-    "compiler.py",
+    "compiler.py", "pipeline.py", "scale_tables.py", "scales.py",
 }  # fmt: skip
 
 

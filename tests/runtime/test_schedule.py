@@ -177,8 +177,8 @@ def test_a_forced_schedule_gives_the_same_bits(geometry, dtype):
 @every_unmasked_op
 def test_a_row_has_the_same_bits_alone_and_in_a_batch(geometry, device):
     call = geometry.call(20000 if device == "cuda" else 40, device)
+    per_token = {name: tensor.clone() for name, tensor in call.arguments.items() if len(tensor) == call.tokens}
     call.execute()
-    per_token = {name: tensor for name, tensor in call.arguments.items() if len(tensor) == call.tokens}
     for row in (0, 17, call.tokens - 1):
         alone = {name: tensor[row : row + 1].clone() for name, tensor in per_token.items()}
         outputs = {name: tensor.zero_() for name, tensor in alone.items() if "out" in name}

@@ -6,6 +6,7 @@ import rope_kernels as rk
 from tests.support import oracle
 from tests.support.calls import OWN_TABLE, ActivationCall, FusedCall, Geometry, RotaryCall
 from tests.support.latent_calls import LatentCall
+from tests.support.norm_calls import NormCall
 from tests.support.quantized_calls import QuantizedActivationCall, QuantizedTailCall
 
 
@@ -44,6 +45,10 @@ def latent(heads, **options):
 def activation(name, width, **options):
     new_call = by_format(ActivationCall, QuantizedActivationCall)
     return Geometry(rk.ActivationForward, new_call, {"name": name, "width": width, **options})
+
+
+def norm(width, **options):
+    return Geometry(rk.NormForward, NormCall, {"width": width, **options})
 
 
 def table(theta, scaling=None):
@@ -112,6 +117,8 @@ EVERY_OP = {
     "activation-fp8": activation("silu_and_mul", 256, quantize=COLUMNS),
     "activation-masked": activation("silu_and_mul", 256, quantize=rk.NVFP4(layout="tiled"), masked=True),
     "tail-fp8": tail(3, 128, quantize=FORMATS["fp8-packed"], **OWN_TABLE),
+    "norm": norm(256, residual=True),
+    "norm-fp8": norm(384, residual=True, quantize=COLUMNS),
     "latent": latent(3, latent_dim=64, nope_dim=32, cache_format=FORMATS["static"]),
     "latent-v4": latent(3, latent_dim=448, norm="row", cache_format="v4", **OWN_TABLE),
 }
@@ -201,6 +208,20 @@ LATENT = {
     "latent-wide": latent(2, latent_dim=2200, rotary_dim=200, nope_dim=24, interleaved=False),
 }
 
+NORMS = {
+    "norm": norm(4096),
+    "norm-gemma": norm(5376, residual=True, eps=1e-5, weight_offset=1.0),
+    "norm-head": norm(128, dtype=torch.float16),
+    "norm-odd": norm(1001, residual=True),
+    "norm-unaligned": norm(2048, residual=True, alignment=4, pdl=False),
+    "norm-widest": norm(32768, residual=True, quantize=FORMATS["per-token"]),
+    "norm-per-token-odd": norm(21, quantize=FORMATS["per-token"]),
+    **{
+        f"norm-{name}": norm(7168, residual=True, quantize=FORMATS[name])
+        for name in ("static", "fp8-columns", "per-token", "mxfp8", "nvfp4-tiled")
+    },
+}
+
 # What `python -m tools.machine_code` compiles: every branch of every kernel.
 COMPILED = {
     **WIDE,
@@ -208,6 +229,7 @@ COMPILED = {
     **ENGINE_FORMS,
     **QUANTIZED,
     **LATENT,
+    **NORMS,
     **{f"{name}-no-pdl": WIDE[name].but(pdl=False) for name in ("neox", "fused", "gated")},
     "fused-v-norm-alone": fused(4, 2, 128, qk_norm=False, v_norm=True, cache_dtype=torch.bfloat16),
     "fused-qwen3.5": fused(6, 1, 256, rotary_dim=64, weight_offset=1.0, mrope_section=[11, 11, 10]),

@@ -1,5 +1,6 @@
 """A stand-in for the CUDA driver, which sends CPU tensors down the kernels' path and records each launch."""
 
+import contextlib
 import ctypes
 import functools
 import struct
@@ -9,9 +10,10 @@ from types import SimpleNamespace
 import torch
 
 from rope_kernels.ops.projection import function
-from rope_kernels.runtime import compiler, devices, dispatch, driver, forward, launcher, tracing
+from rope_kernels.runtime import compiler, devices, dispatch, driver, forward, launcher, tensor_maps, tracing
 
 SM_COUNT = 132
+MAP_PADDING = 24
 
 
 def forget_projections(monkeypatch):
@@ -31,16 +33,30 @@ def record_launches(monkeypatch):
         blocks, *_, threads, _, _, _, stream, listed, count, _ = struct.unpack_from("7IPPIN", config)  # CUlaunchConfig
         attributes = {words[0]: tuple(words[2:5]) for words in (ctypes.c_int * 18 * count).from_address(listed)}
         size = ctypes.c_size_t.from_address(extra[3]).value
-        tokens, prefetching, *words = struct.unpack(variant.layout, ctypes.string_at(extra[1], size))
+        tokens, prefetching, *words = struct.unpack_from(variant.layout, ctypes.string_at(extra[1], size))
         words = iter(words)
         records = {role: record(*islice(words, len(record._fields))) for role, record in variant.parameters}
-        grid = {"blocks": blocks, "threads": threads, "prefetching": prefetching, "tokens": tokens}
+        tail = ctypes.string_at(extra[1], size)[struct.calcsize(variant.layout) + MAP_PADDING :]
+        maps = [struct.unpack_from("4Q", tail, start) for start in range(0, len(tail), tensor_maps.MAP_BYTES)]
+        grid = {"maps": maps, "blocks": blocks, "threads": threads, "prefetching": prefetching, "tokens": tokens}
         grid |= {"pdl": attributes.get(6) == (1, 0, 0), "cluster": attributes.get(4)}
         launches.append(SimpleNamespace(variant=variant, stream=stream, **grid, **records))
         return 0
 
+    def encode(target, dtype, rank, address, sizes, strides, *_):
+        """A map is its address, its row's bytes, its rows and their stride."""
+        ctypes.memmove(target, struct.pack("4Q", address.value, *sizes, *strides), 32)
+        return 0
+
+    def parameter_offset(variant, position, index):
+        return struct.calcsize(variant.layout) + MAP_PADDING + (position - len(variant.layout)) * tensor_maps.MAP_BYTES
+
+    monkeypatch.setattr(driver, "in_context", lambda index: contextlib.nullcontext())
+    monkeypatch.setattr(driver, "parameter_offset", parameter_offset)
     monkeypatch.setattr(launcher, "_load", lambda variant, device: variant)
-    monkeypatch.setattr(driver, "library", lambda: SimpleNamespace(cuLaunchKernelEx=launch))
+    monkeypatch.setattr(
+        driver, "library", lambda: SimpleNamespace(cuLaunchKernelEx=launch, cuTensorMapEncodeTiled=encode)
+    )
     monkeypatch.setattr(devices, "resolve_backend", lambda device, backend: backend or "cute")
     monkeypatch.setattr(devices, "architecture", lambda device: compiler.Architecture("sm_90a", 90))
     monkeypatch.setattr(devices, "sm_count", lambda device: SM_COUNT)

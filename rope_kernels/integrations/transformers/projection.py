@@ -17,7 +17,8 @@ from rope_kernels.integrations.transformers.probing import LeftAlone, hidden_sta
 from rope_kernels.integrations.transformers.rewiring import Swap, subclass
 from rope_kernels.runtime import tracing
 
-MAX_TOKENS = rk.ProjectionForward.max_tokens
+# Above this, cuBLAS is the faster for weights that are not known to be constant.
+MAX_TOKENS = 32
 
 
 @dataclass(frozen=True)

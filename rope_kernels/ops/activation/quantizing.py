@@ -5,7 +5,7 @@ from typing import Any
 
 from cutlass import Float32, Uint32, cute
 
-from rope_kernels.dsl.amax import block_amax, max_bits, thread_amax, warp_amax
+from rope_kernels.dsl.amax import max_bits, row_amax, thread_amax, warp_amax
 from rope_kernels.dsl.fragments import floats
 from rope_kernels.dsl.kernel import Thread
 from rope_kernels.dsl.memory import offset, store
@@ -14,7 +14,6 @@ from rope_kernels.dsl.scales import ScaleRow
 from rope_kernels.dsl.select import where
 from rope_kernels.ops.activation.kernel import ActivationKernel, Vector
 from rope_kernels.spec import Index
-from rope_kernels.tiling import WARP
 
 # The outputs of each of a thread's vectors, before they are quantized.
 Results = list[list[Float32]]
@@ -49,11 +48,14 @@ class PerGroupKernel(QuantizingKernel):
 
         # Compute, find each group's scale, and store.
         results = [floats(self.result(vector)) for vector in vectors]
-        group_scales = [encoder.group_scale(warp_amax(thread_amax(y), self.tiles.lanes)) for y in results]
+        group_scales = [encoder.group_scale(self.group_amax(thread_amax(y))) for y in results]
         for vector, y, scale, target, at in zip(vectors, results, group_scales, targets, scale_addresses, strict=True):
             store(target, encoder.codes(y, scale), spec.code_access(quantizer), vector.exists)
             if scales:
                 scales.store(at, vector.column, scale.stored, vector.exists)
+
+    def group_amax(self, amax: Uint32) -> Uint32:
+        return warp_amax(amax, self.tiles.lanes)
 
 
 class PerTokenKernel(QuantizingKernel):
@@ -76,7 +78,7 @@ class PerTokenKernel(QuantizingKernel):
         for part in range(1, passes):
             further = self.vectors(arguments, thread, Uint32(part))
             amax = max_bits(amax, self.amax(further, self.results(further)))
-        scale = encoder.group_scale(self.row_amax(amax, thread))
+        scale = encoder.group_scale(row_amax(amax, thread.tile, self.tiles.threads_per_token, in_loop=spec.masked))
 
         # Store, and compute again what the registers could not hold.
         scales.store(scale_address, vectors[0].column, scale.stored, vectors[0].exists)
@@ -93,12 +95,6 @@ class PerTokenKernel(QuantizingKernel):
     def amax(self, vectors: list[Vector], results: Results) -> Uint32:
         pairs = zip(vectors, results, strict=True)
         return reduce(max_bits, [where(vector.exists, thread_amax(y), Uint32(0)) for vector, y in pairs])
-
-    def row_amax(self, amax: Uint32, thread: Thread) -> Uint32:
-        threads = self.tiles.threads_per_token
-        if threads <= WARP:
-            return warp_amax(amax, threads)
-        return block_amax(amax, thread.tile, threads, in_loop=self.spec.masked)
 
     def store(
         self, encoder: Encoder, scale: GroupScale, vectors: list[Vector], results: Results, targets: list[Index]

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from math import gcd
-from typing import Any, ClassVar
+from typing import Any
 
 from rope_kernels.ops.activation.spec import ActivationSpec
 from rope_kernels.ops.fused.spec import FusedSpec
@@ -10,6 +10,7 @@ from rope_kernels.spec import Index, Tiling
 
 # The GEMM results that a thread takes, where the geometry allows.
 VALUES_PER_THREAD = 8
+KERNELS = "rope_kernels.ops.projection.epilogue_kernels"
 
 
 class Epilogue(ABC):
@@ -17,22 +18,30 @@ class Epilogue(ABC):
 
     Args:
         inputs: The op's tensors that the GEMM's result replaces, with their widths, in the order of the weight's rows.
-        is_paired: A lane takes two vectors, as for the halves of a NeoX head or for gate and up.
+        vector: The neighbouring GEMM results that a lane takes at a time.
 
     Attributes:
         kernel: Its `EpilogueKernel`, named as in `Spec.kernel`.
         values: The GEMM results that each of the `lanes` takes.
-        norm_lanes: How many neighbouring lanes add up a head's squares.
+        reduced_lanes: How many neighbouring lanes add up a head's squares, or find a group's amax.
+        run_starts: The first weight row of each part, such as gate and up, that the lanes go through side by side.
+        unit_lanes: The fewest lanes that need no others, and whose rows are neighbours in each of those parts.
+        unit_rows: How many rows they have in all, or 0 if that varies.
+        has_own_loads: It waits for memory before it needs the GEMM's results.
     """
 
-    kernel: ClassVar[str]
+    kernel: str
+    values: int
+    reduced_lanes: int
+    run_starts: tuple[int, ...] = (0,)
+    unit_lanes: int
+    unit_rows: int
+    has_own_loads = False
 
-    def __init__(self, spec: Any, inputs: dict[str, int], *, is_paired: bool, has_norm: bool = False) -> None:
-        self.spec, self.inputs = spec, inputs
-        self.vector = gcd(spec.widest_vector, VALUES_PER_THREAD // (1 + is_paired))
-        self.tiles = spec.tiles(Tiling(self.vector))
+    def __init__(self, spec: Any, inputs: dict[str, int], vector: int) -> None:
+        self.spec, self.inputs, self.vector = spec, inputs, vector
+        self.tiles = spec.tiles(Tiling(vector))
         self.lanes, self.values = self.tiles.threads_per_token, self.tiles.bytes_read // spec.dtype.itemsize
-        self.norm_lanes = self.tiles.lanes if has_norm else 1
 
     @staticmethod
     @abstractmethod
@@ -45,16 +54,25 @@ class Epilogue(ABC):
 
 
 class ActivationEpilogue(Epilogue):
-    kernel = "rope_kernels.ops.projection.epilogue_kernels:ActivationEpilogueKernel"
-
     def __init__(self, spec: ActivationSpec) -> None:
-        is_gated = spec.gating != "plain"
-        super().__init__(spec, {"x": spec.width * (1 + is_gated)}, is_paired=is_gated)
+        parts = 1 if spec.gating == "plain" else 2
+        # A group must fit in a warp, however narrow the accesses are.
+        vector = gcd(spec.width if spec.quantizer else spec.widest_vector, VALUES_PER_THREAD // parts)
+        super().__init__(spec, {"x": spec.width * parts}, vector)
+        self.kernel = f"{KERNELS}:{'Quantizing' if spec.quantizer else 'Activation'}EpilogueKernel"
+        self.run_starts = (0, spec.width) if spec.gating == "halves" else (0,)
+        self.reduced_lanes = self.unit_lanes = self.tiles.lanes
+        self.unit_rows = self.unit_lanes * self.values
 
     @staticmethod
     def check(then: Any) -> None:
-        if then.options["quantize"] or then.options["masked"]:
-            raise ValueError(f"then must neither quantize nor be masked, got {then!r}")
+        if then.options["masked"]:
+            raise ValueError(f"then must not be masked, got {then!r}")
+        if (quantize := then.options["quantize"]) and quantize._quantizer().is_per_token:
+            raise ValueError(
+                f"then must not have a scale for each token, since no block sees a whole row, got {quantize}: "
+                "quantize in groups, as FP8(128) does"
+            )
 
     def weight_row(self, lane: Index, value: Index) -> tuple[Index, Index]:
         if self.spec.gating == "halves":
@@ -63,12 +81,16 @@ class ActivationEpilogue(Epilogue):
 
 
 class FusedEpilogue(Epilogue):
-    kernel = "rope_kernels.ops.projection.epilogue_kernels:FusedEpilogueKernel"
+    kernel = f"{KERNELS}:FusedEpilogueKernel"
+    has_own_loads = True
 
     def __init__(self, spec: FusedSpec) -> None:
         head_dim, has_norm = spec.rotation.head_dim, spec.norm.of_qk or spec.norm.of_v
         inputs = {"q": spec.q_heads * head_dim, "k": spec.k_heads * head_dim, "v": spec.k_heads * spec.v_head_dim}
-        super().__init__(spec, inputs, is_paired=not spec.rotation.interleaved, has_norm=has_norm)
+        halves = 1 if spec.rotation.interleaved else 2
+        super().__init__(spec, inputs, gcd(spec.widest_vector, VALUES_PER_THREAD // halves))
+        self.reduced_lanes = self.tiles.lanes if has_norm else 1
+        self.unit_lanes, self.unit_rows = self.tiles.lanes, head_dim if spec.v_head_dim == head_dim else 0
 
     @staticmethod
     def check(then: Any) -> None:

@@ -45,7 +45,7 @@ def project(
         x: `[..., in_features]`. Its leading axes are the tokens, which the `arguments` have on one axis.
         weight: `[out_features, in_features]`, as in `ProjectionForward.execute`.
         bias: `[out_features]`.
-        then: As in `ProjectionForward`, and it may also be FP32. It need not be prepared.
+        then: As in `ProjectionForward`, but it may be FP32, and must not quantize. It need not be prepared.
         out: Where the result goes, sharing no element with any other argument. For Q it may also be named `q_out`.
             It must be contiguous unless `x` has two axes.
         **arguments: The other tensors of `then.execute`, less its inputs.
@@ -128,6 +128,8 @@ class Projector:
         then.execute(*inputs, **{name: each for name, each in tensors.items() if name not in ("x", "weight", "bias")})
 
     def _read_then(self, options: Any) -> None:
+        if getattr(options, "quantize", None):
+            raise ValueError(f"then must not quantize, got {self.then!r}: use ProjectionForward")
         # ProjectionForward refuses an op that cannot follow a GEMM, and knows its inputs. It takes no FP32 one.
         as_half = {name: torch.bfloat16 if value is torch.float32 else value for name, value in vars(options).items()}
         rows = ProjectionForward(in_features=8, then=type(self.then)(**as_half)).options["out_features"]

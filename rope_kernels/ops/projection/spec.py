@@ -1,68 +1,25 @@
-"""What a projection computes, and how its threads share that."""
+"""What a projection computes. Each mainloop's spec adds how its threads share that."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, TypeVar
 
-from rope_kernels.ops.projection.epilogues import VALUES_PER_THREAD, Epilogue
-from rope_kernels.spec import Spec, Tiling
-from rope_kernels.tiling import MAX_THREADS, WARP, ceil_div
+from rope_kernels.ops.projection.epilogues import Epilogue
+from rope_kernels.spec import DType, Quantizer, Spec
 
-MAX_TOKENS = 32
-# One MMA takes this many weight rows and tokens. In a K step, a warp loads the columns of two MMAs.
-MMA_ROWS, MMA_TOKENS, STEP_COLUMNS = 16, 8, 32
-# The split-K warps interleave along a row, in runs of one cache line.
-RUN_COLUMNS = 64
-MMA_WARPS, MAX_CLUSTER = 8, 8
-# From this many columns, a further split-K warp gains more than a warp that only runs the epilogue.
-LONG_ROW = 4096
-# An H100's SMs. A cluster lies within one GPC, so clusters leave some unused.
-SMS, CLUSTERED_SMS = 132, 120
-# In each of an SM's four schedulers.
-REGISTERS_PER_LANE = 512
+Chosen = TypeVar("Chosen", bound="ProjectionSpec")
+WeightFormat = Literal["fp8_tensor", "fp8_channel", "fp8_block"]
 
-
-class TileConfig(NamedTuple):
-    """A candidate for a `ProjectionTiling`, with `rows` weight rows in a block.
-
-    Attributes:
-        needs_own_sm: It is best only in clusters, and only if each block has an SM to itself.
-    """
-
-    rows: int
-    k_unroll: int
-    needs_own_sm: bool = False
-    reuse_mma_warps: bool = False
-
-
-# For each limit on the tokens, best first. Measured on an H100.
-TILE_CONFIGS = {
-    8: [TileConfig(16, 4), TileConfig(32, 2)],
-    16: [TileConfig(16, 4), TileConfig(16, 2), TileConfig(32, 2)],
-    MAX_TOKENS: [
-        TileConfig(16, 2, needs_own_sm=True),
-        TileConfig(32, 2, needs_own_sm=True),
-        TileConfig(16, 2),
-        TileConfig(16, 2, reuse_mma_warps=True),
-        TileConfig(32, 2, reuse_mma_warps=True),
-    ],
-}
-
-
-@dataclass(frozen=True, kw_only=True)
-class ProjectionTiling(Tiling):
-    """A block's tile. `vector` is the epilogue's, and `repeat` counts a warp's MMA tiles of weight rows.
-
-    Attributes:
-        lanes: A block's epilogue threads for each token.
-        k_unroll: The K steps in an iteration of the mainloop, whose loads are all in flight at once.
-        reuse_mma_warps: The MMA warps also run the epilogue. Its loads start later, but more blocks fit on an SM.
-    """
-
-    lanes: int
-    k_unroll: int
-    reuse_mma_warps: bool
+# A kernel is compiled for each of these limits on the tokens.
+TOKEN_TILES = (8, 16, 32, 64)
+MAX_TOKENS = TOKEN_TILES[-1]
+MAX_CLUSTER = 8
+# The rows and the columns that share a block scale, and the columns that share a group scale of `x`.
+SCALE_BLOCK = 128
+# The tensor cores round toward zero, so terms of one sign lose about 1e-7 of their sum for each MMA. After this many
+# columns that is a fifth of FP16's least step, and the sum must be promoted: added to another in plain FP32.
+PROMOTION_COLUMNS = 2**14
 
 
 @dataclass(frozen=True)
@@ -73,97 +30,43 @@ class ProjectionSpec(Spec):
     then: Spec
     epilogue_type: Callable[[Any], Epilogue]
     has_bias: bool
+    weight_format: WeightFormat | None
+    x_quantizer: Quantizer | None
+    constant_weights: bool
 
-    kernel = "rope_kernels.ops.projection.kernel:ProjectionKernel"
+    def with_mainloop(self, kind: Callable[..., "Chosen"], *own: int, **tuning: Any) -> "Chosen":
+        """The same projection as a spec of that kind, with its `own` fields."""
+        return kind(*(getattr(self, each.name) for each in fields(ProjectionSpec)), *own, **tuning)
 
     @cached_property
     def epilogue(self) -> Epilogue:
         return self.epilogue_type(self.then)
 
     @property
-    def split_k(self) -> int:
-        """The warps that share a row's columns. It fixes the order of the sum, so no tiling may change it."""
-        epilogue = self.epilogue
-        min_rows, mma_tiles = self._min_lanes * epilogue.values, epilogue.lanes * epilogue.values / MMA_ROWS
-        warps = MMA_WARPS // ceil_div(min_rows, 2 * MMA_ROWS)
-        # With all the tokens an SM holds two such blocks, or three of fewer warps. Those can save a second wave.
-        if min_rows <= MMA_ROWS and 2 * self._sms < mma_tiles <= 3 * self._sms:
-            warps = 5 if self.in_features >= LONG_ROW else 4
-        return min(warps, ceil_div(self.in_features, RUN_COLUMNS))
+    def out_features(self) -> int:
+        return sum(self.epilogue.inputs.values())
 
     @property
-    def _min_lanes(self) -> int:
-        """The fewest epilogue lanes that a block can have, if one cluster is to hold a normalized head."""
-        return ceil_div(self.epilogue.norm_lanes, MAX_CLUSTER)
+    def weight_dtype(self) -> DType:
+        return DType.FP8 if self.weight_format else self.dtype
 
     @property
-    def _sms(self) -> int:
-        return CLUSTERED_SMS if self.epilogue.norm_lanes * self.epilogue.values > MMA_ROWS else SMS
+    def x_dtype(self) -> DType:
+        return DType.FP8 if self.x_quantizer else self.dtype
 
-    def tiles(self, tiling: Any) -> "ProjectionTiles":
-        return ProjectionTiles(self, tiling)
+    @property
+    def has_block_scales(self) -> bool:
+        """Whether the weight's scale changes along a row, so that the mainloop applies it, and not the epilogue."""
+        return self.weight_format == "fp8_block"
 
-    def tilings(self) -> tuple[Tiling, ...]:
-        return tuple(self._first_that_fits(tokens, configs) for tokens, configs in TILE_CONFIGS.items())
+    @property
+    def has_group_scales(self) -> bool:
+        """The same for `x`."""
+        return bool(self.x_quantizer and self.x_quantizer.group)
 
     def uses(self) -> dict[str, object]:
-        return self.then.uses() | {"bias": self.has_bias}
+        own = {"bias": self.has_bias, "weight_scale": self.weight_format, "x_scale": self.x_quantizer}
+        return self.then.uses() | own
 
     def needs_fp8(self) -> bool:
-        return self.then.needs_fp8()
-
-    def _first_that_fits(self, tokens: int, configs: list[TileConfig]) -> Tiling:
-        """The best tiling whose blocks all run in one wave. A few late blocks would take as long again as the rest."""
-        tilings = [self._tiling(tokens, config) for config in configs]
-        for config, tiling in zip(configs, tilings, strict=True):
-            if config.needs_own_sm and tiling.cluster == 1:
-                continue
-            tiles = self.tiles(tiling)
-            if tiles.blocks <= self._sms * (1 if config.needs_own_sm else tiles.blocks_per_sm):
-                return tiling
-        return tilings[-1 if configs[-1].reuse_mma_warps or tilings[0].cluster > 1 else 0]
-
-    def _tiling(self, tokens: int, config: TileConfig) -> Tiling:
-        epilogue = self.epilogue
-        # Rounded down: `split_k` counts on these rows, and more would pass the 48 KB of a block's shared memory.
-        lanes = min(1 << (max(1, config.rows // epilogue.values).bit_length() - 1), MAX_THREADS // 2 // MAX_TOKENS)
-        lanes = max(lanes, self._min_lanes)
-        repeat, cluster = min(2, ceil_div(lanes * epilogue.values, MMA_ROWS)), ceil_div(epilogue.norm_lanes, lanes)
-        mainloop: Any = {"k_unroll": config.k_unroll if repeat == 1 else 2, "reuse_mma_warps": config.reuse_mma_warps}
-        tiling = ProjectionTiling(epilogue.vector, repeat, max_tokens=tokens, cluster=cluster, lanes=lanes, **mainloop)
-        tiles = self.tiles(tiling)
-        return replace(tiling, threads=tiles.threads, min_blocks_per_sm=tiles.blocks_per_sm)
-
-
-class ProjectionTiles:
-    """A block has the weight rows of `lanes` neighbouring epilogue lanes, over all the columns and tokens.
-
-    Its first `mma_threads` run the mainloop, and those from `first_epilogue_thread` run the epilogue.
-
-    Attributes:
-        blocks_per_sm: How many fit in an SM's registers, by an estimate that the compiler is then held to.
-    """
-
-    bytes_read = bytes_written = 0  # the schedule has no choice to make
-
-    def __init__(self, spec: ProjectionSpec, tiling: ProjectionTiling) -> None:
-        assert tiling.max_tokens is not None
-        self.used_rows, warp_rows = tiling.lanes * spec.epilogue.values, tiling.repeat * MMA_ROWS
-        self.rows = ceil_div(self.used_rows, warp_rows) * warp_rows
-        self.mma_threads = self.rows // warp_rows * spec.split_k * WARP
-        self.first_epilogue_thread = 0 if tiling.reuse_mma_warps else self.mma_threads
-        epilogue_threads = ceil_div(tiling.lanes * tiling.max_tokens, WARP) * WARP
-        self.threads = max(self.mma_threads, self.first_epilogue_thread + epilogue_threads)
-
-        registers = _registers(tiling.k_unroll, tiling.repeat, tiling.max_tokens, spec.epilogue.values)
-        self.blocks_per_sm = max(1, 4 * (REGISTERS_PER_LANE // registers) * WARP // self.threads)
-        self.blocks = ceil_div(spec.epilogue.lanes, tiling.lanes)
-        self.threads_per_token = self.blocks * self.threads
-
-
-def _registers(k_unroll: int, repeat: int, tokens: int, values: int) -> int:
-    """An estimate of a thread's registers, with which the assembler spills nothing. It allots them in eights."""
-    weight_rows, x_rows = 2 * repeat, tokens // MMA_TOKENS
-    addresses_and_loads, sums = (2 + 4 * k_unroll) * (weight_rows + x_rows), 2 * weight_rows * x_rows
-    mainloop, epilogue = addresses_and_loads + sums + 2 * weight_rows + 8, 40 + 4 * max(values, VALUES_PER_THREAD)
-    return ceil_div(max(mainloop, epilogue), 8) * 8
+        return bool(self.weight_format) or self.then.needs_fp8()

@@ -2,12 +2,14 @@
 
 import torch
 
+import rope_kernels as rk
 from tests.support import oracle
-from tests.support.calls import OWN_TABLE
-from tests.support.geometries import ENGINE_FORMS, FP8, NARROW, activation, fused
+from tests.support.calls import OWN_TABLE, Layout
+from tests.support.geometries import COLUMNS, ENGINE_FORMS, FORMATS, FP8, NARROW, activation, fused
 from tests.support.projection_calls import projection
 
 BF16 = torch.bfloat16
+GAPS = Layout(flat=True, gap=16, offset=16, index_dtype=torch.int32)
 
 MODELS = {
     "llama-8b-qkv": projection(4096, fused(32, 8, 128, qk_norm=False, cache_dtype=BF16, **OWN_TABLE)),
@@ -53,6 +55,51 @@ BRANCHES = {
     "191/2": projection(520, fused(16, 2, 191, rotary_dim=2, cache_dtype=BF16, qk_norm=False, v_norm=True)),
     "512": projection(72, fused(2, 1, 512, cache_dtype=BF16, v_norm=True)),
     "1024": projection(72, fused(1, 1, 1024, cache_dtype=BF16)),
+}
+
+QUANTIZING = {
+    f"quantizing-{name}": projection(136, activation(formula, 384, quantize=FORMATS[name]), bias=True)
+    for name, formula in {
+        "static": "silu_and_mul",
+        "fp8-columns": "silu_and_mul",
+        "fp8-packed": "gelu_new",
+        "mxfp8": "swigluoai_and_mul",
+        "mxfp4-rows": "gelu_and_mul",
+        "nvfp4-tiled": "silu_and_mul",
+    }.items()
+}
+
+SMALL_FP8 = {
+    "block": projection(
+        384, activation("fatrelu_and_mul", 256, quantize=COLUMNS), weight_format="fp8_block", x_format=COLUMNS
+    ),
+    "channel": projection(272, 200, weight_format="fp8_channel", bias=True, constant_weights=True),
+    "tensor": SMALL["prologue"].but(in_features=272, weight_format="fp8_tensor", x_format=rk.StaticFP8()),
+}
+
+FP8_FORMS = {
+    **SMALL_FP8,
+    "block-16-bit": projection(1040, 300, weight_format="fp8_block", dtype=torch.float16),
+    "block-prologue": SMALL["prologue"].but(in_features=640, weight_format="fp8_block", x_format=rk.FP8()),
+    "block-per-token": projection(
+        400, activation("silu_and_mul", 208), weight_format="fp8_block", x_format=rk.FP8(None)
+    ),
+    "block-odd": projection(200, activation("silu_and_mul", 100), weight_format="fp8_block", bias=True),
+    "block-packed": projection(1280, 136, weight_format="fp8_block", x_format=FORMATS["fp8-packed"]),
+    "channel-tiled": projection(
+        640, 72, weight_format="fp8_channel", x_format=rk.FP8(power_of_two=True, layout="tiled")
+    ),
+    "channel-per-token": SMALL["gated"].but(in_features=272, weight_format="fp8_channel", x_format=rk.FP8(None)),
+    "channel-partial": BRANCHES["adjacent"].but(in_features=144, weight_format="fp8_channel"),
+    "tensor-unaligned": projection(72, 24, weight_format="fp8_tensor", x_format=rk.FP8(None), alignment=4, pdl=False),
+}
+
+_W8A8 = {"weight_format": "fp8_block", "x_format": COLUMNS, "constant_weights": True}
+FP8_MODELS = {
+    "qwen3-8b-fp8-qkv": MODELS["qwen3-8b-qkv"].but(**_W8A8),
+    "qwen3-8b-fp8-output": projection(4096, 4096, weight_format="fp8_block"),
+    "qwen3-8b-fp8-gate-up": projection(4096, activation("silu_and_mul", 12288, quantize=COLUMNS), **_W8A8),
+    "llama-8b-fp8-down": projection(14336, 4096, weight_format="fp8_channel", x_format=rk.FP8(None)),
 }
 
 # Several chains of MMAs in each warp, and then part of one.

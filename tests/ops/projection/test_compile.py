@@ -6,20 +6,24 @@ import pytest
 import torch
 
 import rope_kernels as rk
-from tests.ops.projection.geometries import BRANCHES, LONG, MODELS, SMALL
+from tests.ops.projection.geometries import BRANCHES, FP8_MODELS, LONG, MODELS, SMALL, SMALL_FP8
 from tests.ops.test_compile import stack_bytes
 from tests.support.geometries import fused
 from tests.support.parameters import over
 from tests.support.projection_calls import projection
+from tests.support.schedules import on_direct
 
 
 @over(
-    "geometry", MODELS | {name: BRANCHES[name] for name in ("plain-unaligned", "odd", "mrope", "130", "191/2", "1024")}
+    "geometry",
+    MODELS
+    | FP8_MODELS
+    | {name: BRANCHES[name] for name in ("plain-unaligned", "odd", "mrope", "130", "191/2", "1024")},
 )
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
 def test_it_compiles(geometry, arch):
     for artifact in geometry.construct().compile(arch):
-        assert "mma.sync" in artifact.ptx
+        assert "mma.sync" in artifact.ptx or (arch == "sm_90a" and "wgmma" in artifact.ptx)
         assert ".nc" not in artifact.ptx
         assert arch != "sm_90a" or stack_bytes(artifact.cubin) == 0
 
@@ -27,14 +31,23 @@ def test_it_compiles(geometry, arch):
 def test_only_a_wide_norm_needs_sm_90():
     assert SMALL["gated"].construct().compile("sm_80")
     with pytest.raises(
-        rk.NotServedError, match="a projection with a norm over this head_dim needs sm_90 or later, got sm_89"
+        rk.NotServedError,
+        match="a projection with a norm or a group this wide needs sm_90 or later, got sm_89",
     ):
         SMALL["prologue"].construct().compile("sm_89")
 
 
+def test_fp8_weights_need_sm_89():
+    assert SMALL_FP8["channel"].construct().compile("sm_89")
+    with pytest.raises(rk.NotServedError, match="FP8 needs sm_89 or later, got sm_80"):
+        SMALL_FP8["channel"].construct().compile("sm_80")
+
+
 @over("geometry", {name: BRANCHES[name] for name in ("prologue", "1024")})
 def test_sums_from_other_blocks_are_acquired_from_the_cluster(geometry):
-    for artifact in geometry.construct().compile("sm_90a"):
+    with on_direct():
+        artifacts = geometry.construct().compile("sm_90a")
+    for artifact in artifacts:
         after_sending = artifact.ptx.rsplit("st.async", 1)[1]
         wait, fence, read = re.findall(r"mbarrier\.try_wait\S*|fence\.acquire[^;]*|ld\.shared", after_sending)[:3]
         assert ".cluster." in wait
@@ -48,7 +61,7 @@ def test_every_normed_head_fits_in_a_block(interleaved):
         then = fused(16, 2, head_dim, rotary_dim=head_dim // 2 * 2, interleaved=interleaved, cache_dtype=torch.bfloat16)
         spec = projection(4096, then).construct()._spec(16, False)
         for tiling in spec.tilings():
-            assert 4 * (spec.tiles(tiling).rows + 4) * tiling.max_tokens * spec.split_k < 47 * 1024, head_dim
+            assert 4 * (spec.tiles(tiling).rows + 4) * spec.tiles(tiling).tokens * spec.split_k < 47 * 1024, head_dim
             assert tiling.threads <= 1024, head_dim
 
 
@@ -56,7 +69,7 @@ def test_every_normed_head_fits_in_a_block(interleaved):
 def test_a_long_row_sets_its_sums_aside(geometry):
     """That adds to shared memory, which is otherwise not read until the warps hand over."""
     for in_features, sets_aside in [(geometry.options["in_features"], True), (2**15, False)]:
-        for artifact in geometry.but(in_features=in_features).construct().compile("sm_90a"):
+        for artifact in geometry.but(in_features=in_features).construct().compile("sm_90"):
             multiplying = re.split(r"\bbar(?:rier)?\.", artifact.ptx.split("mma.sync", 1)[1])[0]
             assert ("ld.shared" in multiplying) == sets_aside
             assert stack_bytes(artifact.cubin) == 0

@@ -7,15 +7,16 @@ import pytest
 import torch
 
 import rope_kernels as rk
-from tests.ops.projection.geometries import MODELS, SMALL
+from tests.ops.projection.geometries import GAPS, MODELS, SMALL, SMALL_FP8
 from tests.ops.test_errors import assert_refused, warm_call
 from tests.ops.test_gpu_contract import PROMISES
 from tests.support import contract
 from tests.support.compiled import assert_as_eager, assert_no_copy, both_sizes
-from tests.support.geometries import COLUMNS, activation, fused, rope
+from tests.support.geometries import activation, fused, rope
 from tests.support.memory import assert_same_bits
 from tests.support.parameters import over
 from tests.support.projection_calls import projection
+from tests.support.schedules import on_direct, on_ring
 
 PLAIN, GATED, PROLOGUE = SMALL.values()
 
@@ -29,8 +30,8 @@ BAD_OPTIONS = [
     (GATED.but(out_features=96), ValueError, "out_features must be 192, which then reads, got 96"),
     (GATED.but(dtype=torch.float16), ValueError, "dtype must be torch.bfloat16, as that of then is"),
     (projection(8, activation("gelu_new", 8, dtype=torch.float32)), ValueError, "the dtype of then must be one of"),
-    (projection(8, activation("gelu_new", 128, quantize=COLUMNS)), ValueError, "neither quantize nor be masked"),
-    (projection(8, activation("gelu_new", 128, masked=True)), ValueError, "neither quantize nor be masked"),
+    (projection(8, activation("gelu_new", 128, quantize=rk.FP8(None))), ValueError, "not have a scale for each token"),
+    (projection(8, activation("gelu_new", 128, masked=True)), ValueError, "then must not be masked"),
     (projection(8, fused(4, 2, 64)), ValueError, "then must have a cache_dtype"),
     (projection(8, rope(4, 2, 64)), TypeError, "then must be a FusedRoPEForward, an ActivationForward or None"),
 ]
@@ -75,10 +76,10 @@ def test_more_than_max_tokens_are_not_served(geometry, device):
     op = geometry.construct().prepare(device)
     for tokens in (2, 3, op.max_tokens):  # so that a plan for any count exists
         geometry.call(tokens, device, op=op).check()
-    assert_refused(geometry.call(33, device, op=op), {}, rk.NotServedError, "x must have at most 32 tokens, got 33")
+    assert_refused(geometry.call(65, device, op=op), {}, rk.NotServedError, "x must have at most 64 tokens, got 65")
 
 
-@over("geometry", SMALL)
+@over("geometry", SMALL | SMALL_FP8)
 def test_its_options_and_its_pickle_make_the_same_op(geometry):
     op = geometry.construct().prepare("cpu")
     for copy in (rk.ProjectionForward(**op.options), pickle.loads(pickle.dumps(op))):
@@ -106,20 +107,32 @@ def test_the_table_is_shared_with_then_and_can_be_refilled(device):
 
 @over("geometry", MODELS)
 def test_a_launch_has_the_same_blocks_for_any_tokens_of_a_tiling(geometry, launches):
-    op = geometry.construct().prepare("cpu")
-    for tokens, limit in [(1, 8), (8, 8), (9, 16), (17, 32), (32, 32)]:
+    with on_direct():
+        op = geometry.construct().prepare("cpu")
+    for tokens, limit in [(1, 8), (8, 8), (9, 16), (17, 32), (32, 32), (33, 64), (64, 64)]:
         geometry.call(tokens, "cpu", op=op).execute()
         launch = launches.pop()
         tiling, spec = launch.variant.tiling, launch.variant.spec
         assert (launch.tokens, tiling.max_tokens, launch.blocks % tiling.cluster) == (tokens, limit, 0)
         assert (launch.pdl, launch.cluster) == (True, (tiling.cluster, 1, 1) if tiling.cluster > 1 else None)
-        assert launch.blocks * spec.tiles(tiling).used_rows == op.options["out_features"]
+        assert launch.blocks * spec.tiles(tiling).used_rows == op.options["out_features"] * (1 + (tokens > 32))
+
+
+def test_a_launch_of_the_ring_has_a_tensor_map_of_each_operand(launches):
+    with on_ring(32, 2):
+        op = GATED.construct().prepare("cpu")
+    for tokens in (3, 40, 3):
+        call = GATED.call(tokens, "cpu", GAPS, op)
+        call.execute()
+        launch, operands = launches.pop(), [call.arguments["weight"], call.arguments["x"]]
+        assert launch.maps == [(each.data_ptr(), 2 * 264, len(each), 2 * each.stride(0)) for each in operands]
+        assert (launch.blocks, launch.cluster) == (192 // 32 * 2, (2, 1, 1))
 
 
 @pytest.mark.usefixtures("fresh_dynamo")
 @pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")
 @both_sizes
-@over("geometry", SMALL)
+@over("geometry", SMALL | SMALL_FP8)
 def test_it_traces_as_one_launch(geometry, dynamic, functionalization, device):
     op = geometry.construct().prepare(device)
 
@@ -132,15 +145,25 @@ def test_it_traces_as_one_launch(geometry, dynamic, functionalization, device):
 
 
 @pytest.mark.gpu
-@over("geometry", SMALL)
+@pytest.mark.usefixtures("mainloop")
+@over(
+    "geometry",
+    SMALL
+    | SMALL_FP8
+    | {
+        f"constant-{name}": each.but(constant_weights=True)
+        for name, each in [("gated", GATED), ("block", SMALL_FP8["block"])]
+    },
+)
 @pytest.mark.parametrize("promise", [*PROMISES, contract.waits_for_its_producer])
 def test_promise(geometry, promise):
-    """The producer writes the weight late too."""
+    """The producer writes the weight late too, unless it is constant."""
     promise(geometry.call(16, "cuda"))
 
 
 @pytest.mark.gpu
 @pytest.mark.alone
+@pytest.mark.usefixtures("mainloop")
 def test_weight_rows_past_four_gigabytes():
     call = projection(64, 3).call(2, "cuda")
     arena = torch.empty(2**31 + 64, dtype=torch.bfloat16, device="cuda")

@@ -12,6 +12,7 @@ from torch.nn.functional import linear
 
 import rope_kernels as rk
 from rope_kernels.ops.projection import function
+from rope_kernels.ops.projection.spec import ProjectionSpec
 from rope_kernels.runtime import dispatch, tracing
 from tests.ops.projection.geometries import BRANCHES, SMALL
 from tests.support.calls import OWN_TABLE, Layout
@@ -79,7 +80,7 @@ def test_few_tokens_are_one_launch_and_more_launch_then_alone(geometry, launches
         call, then = make_call(geometry, tokens, "cpu")
         with mock.patch.object(function, "_gemm", wraps=function._gemm) as gemm:
             rk.project(**call.arguments, then=then)
-        is_fused = [type(launch.variant.spec).__name__ == "ProjectionSpec" for launch in launches]
+        is_fused = [isinstance(launch.variant.spec, ProjectionSpec) for launch in launches]
         assert (gemm.call_count, is_fused) == ((0, [True]) if tokens <= FEW else (1, [False] * bool(then)))
         launches.clear()
 

@@ -6,28 +6,24 @@ import torch
 from hypothesis import assume, given, settings
 
 import rope_kernels as rk
-from tests.ops.projection.geometries import ACTIVATIONS, BRANCHES, LONG, MODELS, SMALL
+from rope_kernels.spec import Gpu
+from tests.ops.projection.geometries import ACTIVATIONS, BRANCHES, FP8_MODELS, GAPS, LONG, MODELS, QUANTIZING, SMALL
 from tests.support import strategies
-from tests.support.calls import OUT_OF_PLACE, Layout
+from tests.support.calls import OUT_OF_PLACE
 from tests.support.geometries import activation
 from tests.support.memory import assert_same_bits, assert_within_ulps, bits
 from tests.support.parameters import half_dtypes, over
 from tests.support.projection_calls import projection
 from tests.support.schedules import crowded
 
-GAPS = Layout(flat=True, gap=16, offset=16, index_dtype=torch.int32)
 
-
-def roughen(call):
-    """Inputs whose sums depend on their order."""
-    call.arguments["x"].normal_()
-    call.arguments["weight"].normal_(std=call.arguments["x"].shape[1] ** -0.5)
-
-
-@over("geometry", BRANCHES)
+@pytest.mark.usefixtures("mainloop")
+@over("geometry", BRANCHES | QUANTIZING)
 def test_every_branch(geometry, device):
     op = geometry.construct().prepare(device)
     for tokens, layout in [(0, GAPS), (1, OUT_OF_PLACE), (8, GAPS), (9, OUT_OF_PLACE), (17, GAPS), (32, OUT_OF_PLACE)]:
+        geometry.call(tokens, device, layout, op).check()
+    for tokens, layout in [(33, GAPS), (64, OUT_OF_PLACE)]:
         geometry.call(tokens, device, layout, op).check()
 
 
@@ -36,16 +32,17 @@ def test_every_branch(geometry, device):
 def test_every_branch_where_the_same_warps_run_the_epilogue(geometry):
     with crowded():
         op = geometry.construct().prepare()
-        assert op._spec(op.options["alignment"], False).tilings()[-1].reuse_mma_warps
-    for tokens, layout in [(17, GAPS), (32, OUT_OF_PLACE)]:
+        assert op._spec_on(Gpu(132, True), op.options["alignment"], False).tilings()[-1].reuse_mma_warps
+    for tokens, layout in [(17, GAPS), (32, OUT_OF_PLACE), (50, GAPS)]:
         geometry.call(tokens, "cuda", layout, op).check()
 
 
 @pytest.mark.gpu
-@over("geometry", MODELS)
+@pytest.mark.usefixtures("mainloop")
+@over("geometry", MODELS | FP8_MODELS)
 def test_real_models(geometry):
     op = geometry.construct().prepare()
-    for tokens in (1, 16, 31):
+    for tokens in (1, 16, 31, 63):
         geometry.call(tokens, "cuda", op=op).check()
 
 
@@ -59,19 +56,21 @@ def test_it_has_the_bits_of_a_gemm_and_then_the_activation(geometry, device):
     assert_same_bits(out, expected)
 
 
+@pytest.mark.usefixtures("mainloop")
 @half_dtypes
 @pytest.mark.parametrize("in_features", [1024, 14336])
 def test_it_is_as_close_to_float64_as_torchs_gemm(in_features, dtype, device):
     call = projection(in_features, 512, dtype=dtype).call(32, device)
-    roughen(call)
+    call.roughen()
     call.execute()
     exact, theirs = call.product(call.arguments), torch.mm(call.arguments["x"], call.arguments["weight"].T)
     # Both are nearly all the last rounding, whose norm over this many values is steady to far better than 1%.
     assert (call.arguments["out"] - exact).norm() <= 1.01 * (theirs - exact).norm()
 
 
+@pytest.mark.usefixtures("mainloop")
 @half_dtypes
-@pytest.mark.parametrize("in_features", [2**17, 2**20 + 8, 2**24])
+@pytest.mark.parametrize("in_features", [2**14, 2**17, 2**20 + 8, 2**24])
 def test_a_long_sum_of_positive_terms_is_within_a_rounding(in_features, dtype, device):
     """Such terms show the tensor cores' rounding toward zero, which cancels between terms of either sign."""
     op = projection(in_features, 1, dtype=dtype).construct().prepare(device)
@@ -85,27 +84,34 @@ def test_a_long_sum_of_positive_terms_is_within_a_rounding(in_features, dtype, d
 @over("geometry", LONG)
 def test_a_long_row_counts_each_column_once(geometry):
     op = geometry.construct().prepare()
-    for tokens in (1, 9, 32):
+    for tokens in (1, 9, 32, 40):
         geometry.call(tokens, "cuda", op=op).check()
 
 
 @pytest.mark.gpu
-@over("geometry", MODELS | LONG | {name: BRANCHES[name].but(in_features=2056) for name in ("72", "mrope", "512")})
+@pytest.mark.usefixtures("mainloop")
+@over(
+    "geometry",
+    MODELS | FP8_MODELS | LONG | {name: BRANCHES[name].but(in_features=2056) for name in ("72", "mrope", "512")},
+)
 def test_no_bit_depends_on_the_batch_or_the_run(geometry):
-    call = geometry.call(32, "cuda")
-    roughen(call)
+    call = geometry.call(64, "cuda")
+    call.roughen()
     call.execute()
     expected = [bits(output).clone() for output in call.outputs]
-    per_token = {name: each for name, each in call.arguments.items() if name in ("x", "slots") or "out" in name}
-    for first, last in [(0, 32), (0, 1), (5, 13), (20, 29), (15, 32)] * 4:
+    per_token = {
+        name: each for name, each in call.arguments.items() if name in ("x", "x_scale", "slots") or "out" in name
+    }
+    for first, last in [(0, 64), (0, 32), (0, 1), (5, 13), (20, 29), (15, 32), (29, 62)] * 4:
         part = {name: tensor[first:last] for name, tensor in per_token.items()}
         if "positions" in call.arguments:
             part["positions"] = call.arguments["positions"][..., first:last]
-        next(tensor for name, tensor in part.items() if "out" in name).zero_()
+        next(tensor for name, tensor in part.items() if "out" in name).view(torch.uint8).zero_()
         call.execute(**part)
         assert all(torch.equal(bits(output), wanted) for output, wanted in zip(call.outputs, expected, strict=True))
 
 
+@pytest.mark.usefixtures("mainloop")
 @over("geometry", SMALL)
 def test_a_nan_spoils_its_own_token_alone(geometry, device):
     call = geometry.call(3, device)

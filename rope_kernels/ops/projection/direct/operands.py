@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from cutlass import Uint64, cute
+from cutlass import Int16, Int32, Uint64, cute
 
 from rope_kernels.arguments import RowsArg
-from rope_kernels.dsl.fragments import Fragment, zeros
+from rope_kernels.dsl.codes import widen_e4m3_pair
+from rope_kernels.dsl.fragments import Fragment, fragment, zeros
 from rope_kernels.dsl.memory import offset
 from rope_kernels.dsl.select import Condition, all_of
 from rope_kernels.spec import DType, Index
@@ -26,10 +27,20 @@ class OperandLoader:
         return Row(self, offset(self.rows.address, (index, self.rows.row_stride)), exists)
 
     def load(self, row: "Row") -> Fragment:
-        """The next `VECTOR` columns, as the MMA takes them, or zeros where the row does not exist."""
-        vector = zeros(self.dtype, VECTOR)
+        """The next `VECTOR` columns, or zeros where the row does not exist. FP8 codes come in pairs."""
+        vector = zeros(DType.FP16, VECTOR // 2) if self.dtype is DType.FP8 else zeros(self.dtype, VECTOR)
         self.copy(row.address, vector, self.access, row.exists)
         return vector
+
+    def widened(self, vector: Fragment, dtype: DType) -> Fragment:
+        """What `load` returned, as an MMA of a 16-bit `dtype` takes it."""
+        if self.dtype is not DType.FP8:
+            return vector
+        values = fragment(dtype, VECTOR)
+        pairs, words = cute.recast_tensor(vector, Int16), cute.recast_tensor(values, Int32)
+        for place in range(VECTOR // 2):
+            words[place] = widen_e4m3_pair(pairs[place], dtype)
+        return values
 
 
 class Row(NamedTuple):
