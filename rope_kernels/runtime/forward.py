@@ -36,7 +36,7 @@ Op = TypeVar("Op", bound="Forward")
 OWN_TABLE = "the op's table"
 
 _PREPARED_STATE = ("_lock", "_table", "_launchers", "_plans", "_target", "_ignored", "_outputs", "_declarations")
-_prepared: "WeakValueDictionary[int, Forward]" = WeakValueDictionary()
+_live: "WeakValueDictionary[int, Forward]" = WeakValueDictionary()
 
 
 class Forward(ABC):
@@ -89,6 +89,7 @@ class Forward(ABC):
         self._target = ""
         self._ignored: tuple[str, ...] = ()
         self._outputs: tuple[str, ...] = ()
+        _live[id(self)] = self
 
     @cached_property
     def options(self) -> Mapping[str, Any]:
@@ -227,7 +228,6 @@ class Forward(ABC):
         # What a traced call reads, as constants.
         self._ignored, self._outputs = tuple(self._declaration.ignored), tuple(self._declaration.outputs)
         self._target = target
-        _prepared[id(self)] = self
 
     def _require_prepared(self, method: str) -> None:
         if not self._target:
@@ -310,16 +310,16 @@ def _traced(kind: str, backend: Backend, options: str) -> Callable[[dict[str, An
         device = next(iter(tensors.values())).device
         if device not in ops:
             wanted = tracing.target(_traced, kind, backend, options), device
-            live = next((op for op in list(_prepared.values()) if (op._target, op._device) == wanted), None)
+            live = next((op for op in list(_live.values()) if (op._target, op._device) == wanted), None)
             ops[device] = live or prepare_outside_pools(resolve(kind)(**restore(options)), device, backend)
         ops[device]._execute(tensors, None, in_graph=True)
 
     return run
 
 
-def prepared_op(target: str) -> Forward:
-    """A live op with this `_target`. All such ops are equal."""
-    return next(op for op in list(_prepared.values()) if op._target == target)
+def live_op(key: str | int) -> Forward:
+    """The op with this `id`, or one with this `_target`. All those are equal."""
+    return _live[key] if isinstance(key, int) else next(op for op in list(_live.values()) if op._target == key)
 
 
 def prepare_outside_pools(op: Op, device: torch.device, backend: Backend | None = None) -> Op:

@@ -66,6 +66,6 @@ def record_launches(monkeypatch):
     monkeypatch.setattr(dispatch, "_ops", {})
     monkeypatch.setattr(dispatch, "_plans", {})
     forget_projections(monkeypatch)
-    monkeypatch.setattr(forward, "_prepared", {})
+    monkeypatch.setattr(forward, "_live", {})
     monkeypatch.setattr(tracing, "_callee", functools.cache(tracing._callee.__wrapped__))
     return launches

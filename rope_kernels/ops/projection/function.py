@@ -18,7 +18,7 @@ from rope_kernels.ops.fused import FusedRoPEForward
 from rope_kernels.ops.projection.op import ProjectionForward
 from rope_kernels.runtime import dispatch, tracing
 from rope_kernels.runtime.description import describe, restore
-from rope_kernels.runtime.forward import prepare_outside_pools, prepared_op
+from rope_kernels.runtime.forward import live_op, prepare_outside_pools
 from rope_kernels.runtime.plan import Plans
 from rope_kernels.torch_private import constant_when_traced
 
@@ -72,7 +72,8 @@ def project(
         raise ValueError(f"x must have at least one axis and weight two, got shapes {shapes[0]} and {shapes[1]}")
     if is_traced := tracing.is_traced():
         # Dynamo guards on a string's value but on an object's identity, so equal ops share a graph once prepared.
-        target, name, shape, dtype = _constants(then._target if then and then._target else then)
+        # Torch 2.11 cannot pass the op itself to a constant function.
+        target, name, shape, dtype = _constants(then and (then._target or id(then)))
     else:
         projector = _projector_of(then)
         name, shape, dtype = projector.result
@@ -211,8 +212,8 @@ def _projector_of(then: Any) -> Projector:
 
 
 @constant_when_traced
-def _constants(then: Then | str) -> tuple[str, str, tuple[int, ...], torch.dtype | None]:
-    projector = _projector_of(prepared_op(then) if isinstance(then, str) else then)
+def _constants(then: str | int | None) -> tuple[str, str, tuple[int, ...], torch.dtype | None]:
+    projector = _projector_of(then and live_op(then))
     return tracing.target(_traced, projector.description), *projector.result
 
 

@@ -35,6 +35,15 @@ def _both_paths_on_a_cpu(monkeypatch):
     monkeypatch.setattr(tracing, "_callee", functools.cache(tracing._callee.__wrapped__))
 
 
+@pytest.fixture(autouse=True)
+def _exact_cublas():
+    """By default it may round the parts of a split sum to BF16, and so miss even an exact sum."""
+    settings = torch.backends.cuda.matmul
+    before, settings.allow_bf16_reduced_precision_reduction = settings.allow_bf16_reduced_precision_reduction, False
+    yield
+    settings.allow_bf16_reduced_precision_reduction = before
+
+
 def make_call(geometry, tokens, device, **layout):
     """A call that can check itself, and an unprepared `then` for it."""
     op = geometry.construct().prepare(device, backend="torch")
@@ -88,7 +97,7 @@ def test_few_tokens_are_one_launch_and_more_launch_then_alone(geometry, launches
 @over("geometry", SMALL)
 @pytest.mark.parametrize("first", [FEW, MANY])
 def test_the_first_call_prepares_both_paths(geometry, first, device):
-    (call, then), *later = (make_call(geometry, tokens, device) for tokens in (first, 3, 50))
+    (call, then), *later = (make_call(geometry, tokens, device) for tokens in (first, 3, 90))
     rk.project(**call.arguments, then=then)
     with mock.patch.object(rk.Forward, "prepare", side_effect=AssertionError("prepared again")):
         for call, equal_then in later:
@@ -296,7 +305,7 @@ def test_reduce_overhead(tokens):
 @over("geometry", SMALL)
 @both_paths
 def test_a_cuda_graph_after_a_first_call(geometry, tokens):
-    first, then = make_call(geometry, 40, "cuda")
+    first, then = make_call(geometry, 70, "cuda")
     rk.project(**first.arguments, then=then)
     call, _ = make_call(geometry, tokens, "cuda")
     graph = captured(lambda: rk.project(**call.arguments, then=then))
