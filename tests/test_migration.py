@@ -298,7 +298,7 @@ ROWS = {
     "vllm swigluoai_and_mul": activation(VLLM, "swigluoai_and_mul", alpha=1.5, limit=3.0),
     "vllm situ_and_mul": activation(VLLM, "situ_and_mul", beta=4.0, linear_beta=2.0),
     "vllm situ_and_mul, no cap": activation(VLLM, "situ_and_mul", beta=4.0, linear_beta=-1.0),
-    **{f"vllm {name}": activation(VLLM, name) for name in oracle.PLAIN},
+    **{f"vllm {name}": activation(VLLM, name) for name in oracle.PLAIN if name != "gelu"},  # it has none
     "vllm fused_qk_norm_rope": Row(Tensors.normed_and_turned, norm_and_rope, VLLM, vllm_norm_and_rope),
     "vllm reshape_and_cache_flash": with_vllms_cache(BF16, 2**-6),
     "vllm reshape_and_cache_flash, FP8": with_vllms_cache(torch.uint8, 2**-4),
