@@ -37,8 +37,6 @@ class NormKernel(Kernel):
             return offset(tensor.address, (thread.token, tensor.row_stride))
 
         # Find the work, and set up while the previous kernel still runs.
-        if spec.early:
-            self.pdl.trigger()
         x, weight, out = places(row(arguments.x)), places(arguments.weight.address), row(arguments.out)
         residual = places(row(arguments.residual)) if spec.has_residual else []
         for address, exists in weight + (residual or x):

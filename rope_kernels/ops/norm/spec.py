@@ -20,9 +20,6 @@ class NormSpec(Spec):
     norm: Norm
     has_residual: bool
     quantizer: Quantizer | None
-    early: bool = False
-    repeat: int = 0
-    shared_bytes: int = 0
 
     kernel = "rope_kernels.ops.norm.kernel:NormKernel"
 
@@ -37,11 +34,9 @@ class NormSpec(Spec):
     def tilings(self) -> tuple[Tiling, ...]:
         """One for any number of tokens, since a row's threads fix the order of its sum."""
         vectors = self.width // self.vector
-        repeat = self.repeat or (1 if vectors <= SHORT_ROW else max(2, ceil_div(vectors, MAX_THREADS)))
+        repeat = 1 if vectors <= SHORT_ROW else max(2, ceil_div(vectors, MAX_THREADS))
         threads = self.tiles(Tiling(self.vector, repeat)).threads_per_token
-        return (
-            Tiling(self.vector, repeat, threads=threads if threads > WARP else None, shared_bytes=self.shared_bytes),
-        )
+        return (Tiling(self.vector, repeat, threads=threads if threads > WARP else None),)
 
     def uses(self) -> dict[str, object]:
         return {

@@ -22,6 +22,11 @@ SCALE_BLOCK = 128
 PROMOTION_COLUMNS = 2**14
 
 
+def usable_sms(sm_count: int, cluster: int) -> int:
+    """A cluster lies within one GPC, so those of more than two blocks leave about one SM in eleven unused."""
+    return sm_count - sm_count // 11 if cluster > 2 else sm_count
+
+
 @dataclass(frozen=True)
 class ProjectionSpec(Spec):
     """See `ProjectionForward`. The epilogue of a plain GEMM is the identity activation."""
@@ -34,9 +39,9 @@ class ProjectionSpec(Spec):
     x_quantizer: Quantizer | None
     constant_weights: bool
 
-    def with_mainloop(self, kind: Callable[..., "Chosen"], *own: int, **tuning: Any) -> "Chosen":
+    def with_mainloop(self, kind: Callable[..., "Chosen"], *own: int) -> "Chosen":
         """The same projection as a spec of that kind, with its `own` fields."""
-        return kind(*(getattr(self, each.name) for each in fields(ProjectionSpec)), *own, **tuning)
+        return kind(*(getattr(self, each.name) for each in fields(ProjectionSpec)), *own)
 
     @cached_property
     def epilogue(self) -> Epilogue:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from rope_kernels.ops.projection.epilogues import VALUES_PER_THREAD
-from rope_kernels.ops.projection.spec import MAX_CLUSTER, MAX_TOKENS, ProjectionSpec
+from rope_kernels.ops.projection.spec import MAX_CLUSTER, MAX_TOKENS, ProjectionSpec, usable_sms
 from rope_kernels.spec import Tiling
 from rope_kernels.tiling import MAX_THREADS, REGISTERS_PER_LANE, WARP, ceil_div
 
@@ -17,8 +17,6 @@ RUN_COLUMNS = 64
 MMA_WARPS = 8
 # From this many columns, a further split-K warp gains more than a warp that only runs the epilogue.
 LONG_ROW = 4096
-# A cluster lies within one GPC, so clusters leave about one SM in this many unused.
-UNUSED_BY_CLUSTERS = 11
 
 
 class TileConfig(NamedTuple):
@@ -90,7 +88,7 @@ class DirectSpec(ProjectionSpec):
     @property
     def _sms(self) -> int:
         is_clustered = self.epilogue.reduced_lanes * self.epilogue.values > MMA_ROWS
-        return self.sm_count - is_clustered * (self.sm_count // UNUSED_BY_CLUSTERS)
+        return usable_sms(self.sm_count, MAX_CLUSTER if is_clustered else 1)
 
     def tiles(self, tiling: Any) -> "DirectTiles":
         return DirectTiles(self, tiling)

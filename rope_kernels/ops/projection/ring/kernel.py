@@ -46,7 +46,7 @@ class RingKernel(ProjectionKernel):
         warp, producer = Uint32(cute.arch.make_warp_uniform(Int32(thread // WARP))), tiles.threads // WARP - 1
 
         # Set up. With constant weights the next kernel may start at once, and fill its ring as an earlier one ends.
-        if self.spec.constant_weights and self.spec.early_trigger:
+        if self.spec.constant_weights:
             self.pdl.trigger()
         when(thread == 0, Producer(ring, weight, x).set_up)
         cute.arch.sync_threads()

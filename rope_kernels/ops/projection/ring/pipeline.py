@@ -9,7 +9,7 @@ from rope_kernels.dsl.shared import BARRIER_BYTES
 from rope_kernels.dsl.tma import Matrix
 from rope_kernels.ops.projection.ring.spec import RingSpec, RingTiling
 from rope_kernels.spec import BOX_BYTES, Index
-from rope_kernels.tiling import WARP, ceil_div
+from rope_kernels.tiling import WARP
 
 
 class Ring:
@@ -72,15 +72,14 @@ class Producer:
     @cute.jit
     def run(self, pdl: Pdl) -> None:
         ring = self.ring
-        loaded = ring.tiling.stages if const_expr(ring.spec.constant_weights) else 0
-        extra = ceil_div(ring.spec.prefetch_bytes, ring.tiles.weight_bytes * ring.tiling.k_unroll)
-        prefetched = min(ring.tiling.stages + extra, ring.tiles.k_tiles) if const_expr(pdl.enabled) else 0
+        loaded, start = (
+            (ring.tiling.stages, _load_weights) if const_expr(ring.spec.constant_weights) else (0, _prefetch_weights)
+        )
 
         # Keep memory busy while the previous kernels end. Weights that they may write go no further than L2.
-        for k_tile in cutlass.range(loaded, unroll=1):
-            _load_weights(self, Uint32(k_tile))
-        for k_tile in cutlass.range(loaded, prefetched, unroll=1):
-            _prefetch_weights(self, Uint32(k_tile))
+        if const_expr(loaded or pdl.enabled):
+            for k_tile in cutlass.range(ring.tiling.stages, unroll=1):
+                start(self, Uint32(k_tile))
         pdl.wait()
         for k_tile in cutlass.range(loaded, unroll=1):
             _load_x(self, Uint32(k_tile))

@@ -17,6 +17,11 @@ PARTIAL_SUMS = 32
 SUM_VECTOR = 4
 # A block keeps all its scales in shared memory, for up to this many K blocks.
 MAX_SCALED_K_BLOCKS = 64
+# A block's shared memory, with and without an SM to itself. Two of the second leave room for a small kernel's block.
+OWN_SM_BYTES, HALF_SM_BYTES = 200 * 1024, 112 * 1024
+# A ring is best with about this many stages. Fewer keep too little in flight, and more read shorter runs of a row.
+STAGES, MAX_STAGES = 4, 15
+MAX_EPILOGUE_THREADS = 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,18 +43,13 @@ class RingTiling(Tiling):
 class RingSpec(ProjectionSpec):
     """A projection whose blocks each have `rows` weight rows, in clusters of `split_k` that share the columns.
 
-    The split fixes the order of the sum, so no tiling may change it.
+    The split fixes the order of the sum, so no tiling may change it. With `has_own_sm` the ring takes nearly all of an
+    SM's shared memory, and otherwise half, so that a block of the next projection can start beside it.
     """
 
     rows: int
     split_k: int
-    stage_bytes: int = 32 * 1024
-    # Two blocks and a small kernel's then fit on an SM, so the next projection can start while this one runs.
-    shared_bytes: int = 112 * 1024
-    prefetch_bytes: int = 0
-    early_trigger: bool = True
-    repeat: int = 0
-    epilogue_threads: int = 128
+    has_own_sm: bool = False
 
     kernel = "rope_kernels.ops.projection.ring.kernel:RingKernel"
 
@@ -101,16 +101,16 @@ class RingSpec(ProjectionSpec):
 
     def _tiling(self, tokens: int) -> Tiling:
         mma_tiles = ceil_div(self.rows, MMA_ROWS)
-        repeat = self.repeat or (2 if mma_tiles == 4 or (mma_tiles == 2 and not self.weight_format) else 1)
+        repeat = 2 if mma_tiles == 4 else 1
         common: Any = {"max_tokens": tokens, "cluster": self.split_k, "min_blocks_per_sm": 1}
         tiling = RingTiling(self.epilogue.vector, repeat, k_unroll=1, stages=0, epilogue_threads=0, **common)
         tiles = self.tiles(tiling)
-        room = self.shared_bytes - tiles.scale_bytes - tiles.overhang - 256
-        most = max(1, min(self.stage_bytes // tiles.weight_bytes, room // 2 // tiles.stage_bytes))
+        room = (OWN_SM_BYTES if self.has_own_sm else HALF_SM_BYTES) - tiles.scale_bytes - tiles.overhang - 256
+        most = max(1, room // STAGES // tiles.stage_bytes)
         k_unroll = max(count for count in range(1, most + 1) if self.k_blocks % count == 0)
-        stages = min(max(2, room // (k_unroll * tiles.stage_bytes)), self.k_blocks // k_unroll, 15)
+        stages = min(max(2, room // (k_unroll * tiles.stage_bytes)), self.k_blocks // k_unroll, MAX_STAGES)
         items = ceil_div(tiles.lanes * ceil_div(tokens, self.split_k), WARP) * WARP
-        early = min(items, self.epilogue_threads) if self.epilogue.has_own_loads else 0
+        early = min(items, MAX_EPILOGUE_THREADS) if self.epilogue.has_own_loads else 0
         tiling = replace(tiling, k_unroll=k_unroll, stages=stages, epilogue_threads=early)
         tiles = self.tiles(tiling)
         return replace(tiling, threads=tiles.threads, shared_bytes=tiles.shared_bytes)
