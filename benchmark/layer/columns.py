@@ -118,8 +118,7 @@ class Ours(Eager):
         return out
 
     def arguments(self, weights: Weights, batch: Batch) -> dict[str, Any]:
-        norms = dict(zip(("q_weight", "k_weight"), weights.head_norms, strict=True)) if self.model.qk_norm else {}
-        return {name: getattr(batch, name) for name in ("positions", "slots", "k_cache", "v_cache")} | norms
+        return prologue_arguments(self.model, weights, batch)
 
 
 class WithoutPdl(Ours):
@@ -167,6 +166,11 @@ class Free(Eager):
 
 
 COLUMNS = {VLLM: Vllm, SGLANG: Sglang, OURS: Ours, WITHOUT_PDL: WithoutPdl, PROJECTIONS: Projections, FREE: Free}
+
+
+def prologue_arguments(model: Model, weights: Weights, batch: Batch) -> dict[str, Any]:
+    norms = dict(zip(("q_weight", "k_weight"), weights.head_norms, strict=True)) if model.qk_norm else {}
+    return {name: getattr(batch, name) for name in ("positions", "slots", "k_cache", "v_cache")} | norms
 
 
 def fused_op(model: Model, pdl: bool = True) -> rk.FusedRoPEForward:
