@@ -14,6 +14,7 @@ nav:
   - quantization.md
   - latent.md
   - projections.md
+  - norm.md
   - activations.md
   - migration.md
   - examples.md

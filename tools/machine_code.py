@@ -6,10 +6,11 @@ import io
 
 from elftools.elf.elffile import ELFFile
 
-from tests.ops.projection.geometries import BRANCHES, LONG, MODELS
+from tests.ops.projection.geometries import BRANCHES, FP8_FORMS, FP8_MODELS, LONG, MODELS, QUANTIZING
 from tests.support.geometries import COMPILED
 
-GEOMETRIES = COMPILED | {f"projection-{name}": geometry for name, geometry in (MODELS | BRANCHES | LONG).items()}
+PROJECTIONS = MODELS | BRANCHES | LONG | QUANTIZING | FP8_FORMS | FP8_MODELS
+GEOMETRIES = COMPILED | {f"projection-{name}": geometry for name, geometry in PROJECTIONS.items()}
 
 
 def fingerprint(cubin: bytes) -> str:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import rope_kernels as rk
 from benchmark import timing
 from benchmark.layer.columns import COLUMNS, FREE, PARTS, PROJECTIONS, Eager
 from benchmark.layer.models import Batch, Model, Weights, stack
@@ -16,6 +15,8 @@ from benchmark.workload import OURS
 
 # Several roundings to BF16, which the columns make in different places. A wrong pairing or slot is over 0.5.
 TOLERANCE = 2**-5
+# As in the plugins.
+MAX_PROJECTED_TOKENS = 32
 
 
 def warm_up(model: Model) -> None:
@@ -30,7 +31,7 @@ def checked_columns(model: Model, tokens: int) -> dict[str, Eager]:
     """Those that are installed and take that many tokens."""
     columns = {}
     for name in COLUMNS:
-        if name != PROJECTIONS or tokens <= rk.ProjectionForward.max_tokens:
+        if name != PROJECTIONS or tokens <= MAX_PROJECTED_TOKENS:
             column = _column(name, model)
             try:
                 if not agrees(column, stack(model, "cuda")[0], tokens) and name != FREE:

@@ -312,6 +312,8 @@ def _traced(kind: str, backend: Backend, options: str) -> Callable[[dict[str, An
             wanted = tracing.target(_traced, kind, backend, options), device
             live = next((op for op in list(_live.values()) if (op._target, op._device) == wanted), None)
             ops[device] = live or prepare_outside_pools(resolve(kind)(**restore(options)), device, backend)
+            # A graph from an earlier release may name fewer tensors, so newer ones must not share its op's plans.
+            ops[device]._target = wanted[0]
         ops[device]._execute(tensors, None, in_graph=True)
 
     return run

@@ -15,6 +15,7 @@ from rope_kernels.checks.overlap import require_separate
 from rope_kernels.checks.views import View, require_floats, require_shape, require_tensor, show
 from rope_kernels.ops.activation import ActivationForward
 from rope_kernels.ops.fused import FusedRoPEForward
+from rope_kernels.ops.projection.direct.spec import BLOCK_TOKENS
 from rope_kernels.ops.projection.op import ProjectionForward
 from rope_kernels.runtime import dispatch, tracing
 from rope_kernels.runtime.description import describe, restore
@@ -37,7 +38,7 @@ def project(
 ) -> Tensor:
     """`F.linear(x, weight, bias)` followed by `then`, for any number of tokens.
 
-    Up to `ProjectionForward.max_tokens` it is one launch of that op. With more tokens, on a CPU, or where that kernel
+    Up to 32 tokens it is one launch of `ProjectionForward`. With more tokens, on a CPU, or where that kernel
     does not serve the dtype, the layout or `in_features`, it is torch's GEMM and then the `then` op. The two can differ
     by a rounding. A weight shape's first call prepares both, so make one before capturing a CUDA graph.
 
@@ -114,7 +115,7 @@ class Projector:
         x, weight, bias = tensors["x"], tensors["weight"], tensors["bias"]
         key = weight.shape, x.dtype, x.device, bias is None
         op, then, plans = self._ops.get(key) or self._ops.setdefault(key, self._prepare(tensors))
-        if op and x.shape[0] <= op.max_tokens:
+        if op and x.shape[0] <= BLOCK_TOKENS:  # above that, its direct mainloop loses to cuBLAS
             try:
                 return op.execute(**tensors)
             except NotServedError:

@@ -23,7 +23,7 @@ from tests.support.parameters import over
 from tests.support.recording import forget_projections
 
 PLAIN, GATED, PROLOGUE = SMALL.values()
-FEW, MANY = rk.ProjectionForward.max_tokens, rk.ProjectionForward.max_tokens + 1
+FEW, MANY = 32, 33
 both_paths = pytest.mark.parametrize("tokens", [FEW, MANY])
 
 
