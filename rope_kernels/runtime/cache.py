@@ -1,65 +1,113 @@
-"""Compiled kernels on disk. An entry is written aside and then renamed, so processes share a folder with no lock."""
+"""The folder in which a user's processes keep the kernels that they compile."""
 
-import functools
-import hashlib
+import errno
+import fcntl
 import os
-import secrets
 import stat
-import sys
+import time
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
-from importlib import metadata
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from rope_kernels import source
-from rope_kernels.runtime import driver
+from rope_kernels.runtime import entries
+from rope_kernels.runtime.entries import Code, Key, Miss
 
-# A kernel's PTX and its machine code.
-Code = tuple[str, bytes]
-
-DSL_PACKAGES = tuple(f"nvidia-cutlass-dsl{part}" for part in ("", "-libs-base", "-libs-cu12", "-libs-cu13"))
-# The DSL's other settings may change the code.
-HARMLESS_SETTINGS = ("CUTE_DSL_ARCH", "CUTE_DSL_LIBS", "CUTE_DSL_CACHE_DIR")
-DIGEST_BYTES = 32
+# Past this, the entries that were used longest ago are removed.
+MAX_BYTES = 256 * 2**20
+# A write takes milliseconds, so the writer of a partial file this old was killed.
+ABANDONED_SECONDS = 600
+LOCK_FILE = "compiling.lock"
 
 _refused: set[Path] = set()
 
 
-def fetch(variant: str, build: Callable[[], Code]) -> Code:
-    """The code that `variant` describes, from the folder if it is there whole, else built and stored."""
+class Busy(Exception):
+    """Another process is compiling that kernel."""
+
+
+def fetch(key: Key, build: Callable[[], Code], waits: bool = True) -> Code:
+    """The kernel's code, from the folder if it is there whole, else built and stored.
+
+    Of the processes that want it at once, one builds it. The others wait for that, or without `waits` raise `Busy`.
+    """
     folder = _folder()
     if folder is None or not _is_as_installed():
         return build()
-    settings = sorted(item for item in os.environ.items() if item[0].startswith("CUTE_DSL_"))
-    key = repr((variant, _installation(), [item for item in settings if item[0] not in HARMLESS_SETTINGS]))
-    path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:40]}.kernel"
-    if stored := _read(path):
+    if stored := _find(folder, key):
         return stored
-    code = build()
-    if _is_as_installed():
-        try:
-            _write(path, code)
-        except OSError as error:
-            _refuse(folder, f"it cannot be written ({error.strerror})")
-    return code
+    with _claimed(folder, key, waits):
+        if stored := _find(folder, key):
+            return stored
+        code = build()
+        if _is_as_installed() and folder not in _refused:
+            try:
+                entries.write(folder / key.own_name, code)
+                _trim(folder)
+            except OSError as error:
+                _refuse(folder, f"it cannot be written ({error.strerror})")
+        return code
 
 
 def _folder() -> Path | None:
+    """The folder if it may be read, whether or not it can be written."""
     default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rope_kernels")
-    name = os.environ.get("ROPE_KERNELS_CACHE", default)
-    folder = Path(os.path.abspath(os.path.expanduser(name)))
-    if not name or folder in _refused:
+    if not (name := os.environ.get("ROPE_KERNELS_CACHE", default)):
         return None
+    folder = Path(os.path.abspath(os.path.expanduser(name)))
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not _is_private(folder.stat()):
-            _refuse(folder, "other users can write to it, and the GPU would run what they put there")
-        elif not os.access(folder, os.W_OK | os.X_OK):
-            _refuse(folder, "it cannot be written")
+        folder.mkdir(mode=0o755, parents=True, exist_ok=True)
+        if _is_private(folder.stat()):
+            return folder
+        _refuse(folder, "other users can write to it, and the GPU would run what they put there")
     except OSError as error:
         _refuse(folder, f"it cannot be written ({error.strerror})")
-    return None if folder in _refused else folder
+    return None
+
+
+def _find(folder: Path, key: Key) -> Code | None:
+    """With a DSL installed only its own entry counts, so that an upgrade takes effect."""
+    with suppress(OSError):
+        for name in [key.own_name] if entries.dsl_versions()[0] else key.among(os.listdir(folder)):
+            with suppress(Miss):
+                code = entries.read(folder / name, _is_private)
+                with suppress(OSError):
+                    os.utime(folder / name)
+                return code
+    return None
+
+
+@contextmanager
+def _claimed(folder: Path, key: Key, waits: bool) -> Iterator[None]:
+    """Lock the kernel's byte of the lock file. That ends with its process, and without it work is only repeated."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            handle = os.open(folder / LOCK_FILE, os.O_WRONLY | os.O_CREAT, 0o644)
+            stack.callback(os.close, handle)
+            try:
+                fcntl.lockf(handle, fcntl.LOCK_EX | fcntl.LOCK_NB * (not waits), 1, zlib.crc32(key.own_name.encode()))
+            except OSError as error:
+                if error.errno in (errno.EACCES, errno.EAGAIN):
+                    raise Busy from None
+        yield
+
+
+def _trim(folder: Path) -> None:
+    """Hold the entries to `MAX_BYTES`, and remove what killed writers left. Other files are not ours."""
+    kept = []
+    for path in filter(entries.is_ours, folder.iterdir()):
+        with suppress(FileNotFoundError):  # another process has removed it
+            if path.suffix == entries.SUFFIX:
+                kept.append((path.stat(), path))
+            elif path.stat().st_mtime < time.time() - ABANDONED_SECONDS:
+                path.unlink()
+    total = 0
+    for status, path in sorted(kept, key=lambda each: -each[0].st_mtime_ns):
+        total += status.st_size
+        if total > MAX_BYTES:
+            path.unlink(missing_ok=True)
 
 
 def _is_private(status: os.stat_result) -> bool:
@@ -67,55 +115,15 @@ def _is_private(status: os.stat_result) -> bool:
 
 
 def _refuse(folder: Path, reason: str) -> None:
-    _refused.add(folder)
-    warnings.warn(
-        f"rope_kernels does not keep compiled kernels in {folder}: {reason}. "
-        "Set ROPE_KERNELS_CACHE to a folder of your own, or to nothing to turn the cache off.",
-        stacklevel=1,
-    )
-
-
-def _read(path: Path) -> Code | None:
-    """An entry's code, or None if it is missing, damaged or not private.
-
-    An entry is a checksum of its name and the rest, then the PTX, a zero byte and the machine code.
-    """
-    with suppress(OSError), path.open("rb") as file:
-        # The file itself is checked, since the folder may have been swapped since it was.
-        if _is_private(os.fstat(file.fileno())):
-            checksum, body = file.read(DIGEST_BYTES), file.read()
-            if checksum == _checksum(path, body):
-                ptx, cubin = body.split(b"\0", 1)
-                return ptx.decode(), cubin
-    return None
-
-
-def _write(path: Path, code: Code) -> None:
-    body, aside = code[0].encode() + b"\0" + code[1], path.with_suffix(f".{secrets.token_hex(8)}.partial")
-    try:
-        aside.touch(mode=0o600, exist_ok=False)
-        aside.write_bytes(_checksum(path, body) + body)
-        aside.replace(path)
-    finally:
-        aside.unlink(missing_ok=True)
-
-
-def _checksum(path: Path, body: bytes) -> bytes:
-    return hashlib.sha256(path.name.encode() + body).digest()
-
-
-@functools.cache
-def _installation() -> str:
-    """This package's source, the DSL's version, and what picks the DSL's CUDA flavour: its builds and the driver."""
-    return f"{source.digest()} {_dsl_versions()} {driver.major_version()}"
-
-
-@functools.cache
-def _dsl_versions() -> list[list[str]]:
-    return [[found.version for found in metadata.distributions(name=name)][:1] for name in DSL_PACKAGES]
+    if folder not in _refused:
+        _refused.add(folder)
+        warnings.warn(
+            f"rope_kernels does not keep compiled kernels in {folder}: {reason}. "
+            "Set ROPE_KERNELS_CACHE to a folder of your own, or to nothing to turn the cache off.",
+            stacklevel=1,
+        )
 
 
 def _is_as_installed() -> bool:
     """Whether a key names the code that this process runs, which it may not after an edit or an upgrade."""
-    loaded = sys.modules.get("cutlass")
-    return source.is_as_imported() and (loaded is None or [loaded.__version__] == _dsl_versions()[0])
+    return source.is_as_imported() and entries.is_dsl_as_installed()

@@ -1,5 +1,6 @@
 """The only door to the DSL. It is imported only for a variant that is neither in memory nor on disk."""
 
+import logging
 import os
 import re
 import tempfile
@@ -14,7 +15,7 @@ from packaging.version import Version
 
 from rope_kernels.arguments import Parameters
 from rope_kernels.checks.errors import DeviceError
-from rope_kernels.runtime import cache
+from rope_kernels.runtime import cache, entries, prebuilt
 from rope_kernels.spec import Gpu, Spec, Tiling
 
 OLDEST_DSL = "4.7.0"
@@ -40,6 +41,10 @@ class Artifact:
     cubin: bytes = field(repr=False)
 
 
+class NoCompilerError(DeviceError):
+    pass
+
+
 class ArchitectureError(ValueError):
     def __str__(self) -> str:
         return f"arch must be sm_80 or later and known to the DSL, such as 'sm_90a', got {self.args[0]!r}"
@@ -53,7 +58,6 @@ class Architecture(NamedTuple):
     def named(cls, arch: object) -> "Architecture":
         if not isinstance(arch, str):
             raise TypeError(f"arch must be a string such as 'sm_90a', got {arch!r}")
-        require_dsl()
         match = re.fullmatch(r"sm_(\d+)[af]?", arch)
         if not match or int(match[1]) < 80:
             raise ArchitectureError(arch)
@@ -93,6 +97,7 @@ class Variant(NamedTuple):
 # The DSL has no lock of its own before 4.9.
 _lock = threading.Lock()
 _artifacts: dict[Variant, Artifact] = {}
+_compiled_here: set[Variant] = set()
 
 
 def require_dsl() -> None:
@@ -100,7 +105,7 @@ def require_dsl() -> None:
     try:
         installed = metadata.version("nvidia-cutlass-dsl")
     except metadata.PackageNotFoundError as missing:
-        raise DeviceError(f"the CUDA kernels need {missing.name}, which is not installed") from None
+        raise NoCompilerError(f"the CUDA kernels need {missing.name}, which is not installed") from None
     if Version(installed).release < Version(OLDEST_DSL).release:
         raise DeviceError(
             f"the CUDA kernels need nvidia-cutlass-dsl {OLDEST_DSL} or newer, got {installed}: "
@@ -108,7 +113,8 @@ def require_dsl() -> None:
         )
 
 
-def artifact(variant: Variant) -> Artifact:
+def artifact(variant: Variant, waits: bool = True) -> Artifact:
+    """From memory, the prebuilt folder, the cache or the DSL, in that order. `waits` is that of `cache.fetch`."""
     if variant.spec.needs_fp8() and variant.arch.number < 89:
         raise DeviceError(f"FP8 needs sm_89 or later, got {variant.arch.name}")
     if variant.tiling.cluster > 1 and variant.arch.number < 90:
@@ -117,14 +123,37 @@ def artifact(variant: Variant) -> Artifact:
         )
     with _lock:
         if variant not in _artifacts:
-            # The disk cache knows this package's source alone, so another's kernel could go stale in it.
-            ours = type(variant.spec).__module__.startswith("rope_kernels.")
-            ptx, cubin = cache.fetch(repr(variant), lambda: _compile(variant)) if ours else _compile(variant)
-            _artifacts[variant] = Artifact(ptx, cubin)
+            _artifacts[variant] = Artifact(*_find_or_compile(variant, waits))
         return _artifacts[variant]
 
 
-def _compile(variant: Variant) -> cache.Code:
+def reject(variant: Variant, refused: Artifact, error: Exception) -> bool:
+    """Pass over stored code that the driver cannot load. Returns false if this process compiled it itself."""
+    with _lock:
+        if variant in _compiled_here and _artifacts.get(variant) == refused:
+            return False
+        if str(error) not in entries.unloadable.values():
+            logging.getLogger("rope_kernels").warning(f"A stored kernel is passed over, since {error}")
+        entries.unloadable[refused.cubin] = str(error)
+        _artifacts.pop(variant, None)
+        return True
+
+
+def _find_or_compile(variant: Variant, waits: bool) -> entries.Code:
+    def build() -> entries.Code:
+        require_dsl()
+        code = _compile(variant)
+        _compiled_here.add(variant)
+        return code
+
+    # A key knows this package's source alone, so another's kernel could go stale under it.
+    if not type(variant.spec).__module__.startswith("rope_kernels."):
+        return build()
+    key = entries.Key(repr(variant), variant.arch.name)
+    return prebuilt.find(key) or cache.fetch(key, build, waits)
+
+
+def _compile(variant: Variant) -> entries.Code:
     try:
         ptx, cubin = _run_dsl(variant)
     except ArchitectureError:
@@ -143,7 +172,7 @@ def _compile(variant: Variant) -> cache.Code:
     return ptx, cubin
 
 
-def _run_dsl(variant: Variant) -> cache.Code:
+def _run_dsl(variant: Variant) -> entries.Code:
     from cutlass import Uint64, cute
     from cutlass.base_dsl import Arch
 

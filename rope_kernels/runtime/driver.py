@@ -64,24 +64,16 @@ def library() -> ctypes.CDLL:
         ) from None
 
 
-def major_version() -> int | None:
-    """The newest CUDA that the driver runs, or None with no driver."""
-    version = c_int()
-    try:
-        check(library().cuDriverGetVersion(byref(version)), "read its version")
-    except RuntimeError:
-        return None
-    return version.value // 1000
+class UnloadableError(RuntimeError):
+    """The driver refuses this machine code, as an older one does that of a newer CUDA."""
 
 
-def check(status: int, action: str, advice: str = "") -> None:
+def check(status: int, action: str, advice: str = "", error: type[RuntimeError] = RuntimeError) -> None:
     if status:
         name = c_char_p()
         library().cuGetErrorName(status, byref(name))
         advice = "Free some GPU memory and try again." if status == OUT_OF_MEMORY else advice
-        raise RuntimeError(
-            f"the CUDA driver could not {action}: {(name.value or b'').decode()} ({status}). {advice}".strip()
-        )
+        raise error(f"the CUDA driver could not {action}: {(name.value or b'').decode()} ({status}). {advice}".strip())
 
 
 @functools.cache
@@ -107,16 +99,14 @@ def load(cubin: bytes, name: str, index: int, shared_bytes: int) -> object:
     cuda, function = library(), c_void_p()
     advice = "Check that it is as new as nvidia-cutlass-dsl's CUDA, or prepare with backend='torch'."
     with _lock, in_context(index):
+        status = 0
         if cubin not in _kernels:
             module, kernel = c_void_p(), c_void_p()
-            check(
-                cuda.cuLibraryLoadData(byref(module), cubin, None, None, 0, None, None, 0)
-                or cuda.cuLibraryGetKernel(byref(kernel), module, name.encode()),
-                "load a kernel",
-                advice,
-            )
-            _kernels[cubin] = kernel
-        check(cuda.cuKernelGetFunction(byref(function), _kernels[cubin]), "load a kernel", advice)
+            status = cuda.cuLibraryLoadData(byref(module), cubin, None, None, 0, None, None, 0)
+            if not (status := status or cuda.cuLibraryGetKernel(byref(kernel), module, name.encode())):
+                _kernels[cubin] = kernel
+        status = status or cuda.cuKernelGetFunction(byref(function), _kernels[cubin])
+        check(status, "load a kernel", advice, RuntimeError if status == OUT_OF_MEMORY else UnloadableError)
         if shared_bytes:  # with the whole carveout, so that a block of the next kernel fits beside this one's
             check(
                 cuda.cuFuncSetAttribute(function, MAX_DYNAMIC_SHARED_BYTES, shared_bytes)

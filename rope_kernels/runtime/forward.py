@@ -223,7 +223,13 @@ class Forward(ABC):
         variants = self._variants(devices.architecture(device), devices.sm_count(device)) if backend == "cute" else {}
         table = self._build_table(device)
         target = tracing.target(_traced, name_of(type(self)), backend, describe(self._all_options()))
-        self._launchers = {mode: Launcher(each, device) for mode, each in variants.items()}
+        try:
+            self._launchers = {mode: Launcher(each, device) for mode, each in variants.items()}
+        except compiler.NoCompilerError as error:
+            raise compiler.NoCompilerError(
+                f"{error}, and none is stored for {self!r}. Call its compile({devices.architecture(device).name!r}) "
+                "where the DSL is installed, and name that cache folder in ROPE_KERNELS_PREBUILT."
+            ) from None
         self._table, self._backend, self._device = table, backend, device
         # What a traced call reads, as constants.
         self._ignored, self._outputs = tuple(self._declaration.ignored), tuple(self._declaration.outputs)

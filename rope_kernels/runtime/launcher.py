@@ -4,11 +4,12 @@ import re
 import struct
 from bisect import bisect_right
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 
-from rope_kernels.runtime import compiler, devices, driver, schedule, tensor_maps
+from rope_kernels.runtime import cache, compiler, devices, driver, schedule, tensor_maps
 from rope_kernels.runtime.compiler import Variant
 from rope_kernels.runtime.driver import staging
 from rope_kernels.runtime.schedule import MAX_BLOCKS
@@ -21,7 +22,7 @@ class Launcher:
     def __init__(self, variants: Mapping[Tiling, Variant], device: torch.device) -> None:
         spec, _, self._parameters, pdl, _ = next(iter(variants.values()))
         self._device, self._index = device, device.index
-        kernels = {tiling: _load(variant, device) for tiling, variant in variants.items()}
+        kernels = _load_all(variants, device)
         self._launch_kernel = driver.library().cuLaunchKernelEx
         steps = schedule.steps(spec, devices.sm_count(device))
         self._bounds = list(steps)[1:]
@@ -84,8 +85,24 @@ class Launcher:
         driver.check(status, "launch a kernel")
 
 
-def _load(variant: Variant, device: torch.device) -> object:
-    with devices.as_device_error(device):
-        artifact = compiler.artifact(variant)
-    (name,) = re.findall(r"\.entry (\w+)", artifact.ptx)
-    return driver.load(artifact.cubin, name, device.index, variant.tiling.shared_bytes)
+def _load_all(variants: Mapping[Tiling, Variant], device: torch.device) -> dict[Tiling, object]:
+    """First those that no other process is compiling, so that ranks which start together share the work."""
+    kernels = {}
+    for tiling, variant in variants.items():
+        with suppress(cache.Busy):
+            kernels[tiling] = _load(variant, device, waits=False)
+    return kernels | {
+        tiling: _load(each, device, waits=True) for tiling, each in variants.items() if tiling not in kernels
+    }
+
+
+def _load(variant: Variant, device: torch.device, waits: bool) -> object:
+    while True:
+        with devices.as_device_error(device):
+            artifact = compiler.artifact(variant, waits)
+        (name,) = re.findall(r"\.entry (\w+)", artifact.ptx)
+        try:
+            return driver.load(artifact.cubin, name, device.index, variant.tiling.shared_bytes)
+        except driver.UnloadableError as error:
+            if not compiler.reject(variant, artifact, error):
+                raise

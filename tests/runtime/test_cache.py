@@ -13,7 +13,7 @@ import pytest
 
 import rope_kernels as rk
 from rope_kernels import source
-from rope_kernels.runtime import cache, compiler, driver
+from rope_kernels.runtime import cache, compiler, driver, entries
 from tests.support.processes import ROOT, run_python
 
 CODE = ("the PTX", b"\x7fELF\0code")
@@ -28,10 +28,14 @@ def folder(tmp_path, monkeypatch):
         yield tmp_path / "kernels"
 
 
+def files(folder):
+    return [path for path in folder.iterdir() if path.name != cache.LOCK_FILE]
+
+
 def builds(variant="variant"):
     """Whether fetching it had to build it."""
     build = mock.Mock(return_value=CODE)
-    assert cache.fetch(variant, build) == CODE
+    assert cache.fetch(entries.Key(variant, "sm_90a"), build) == CODE
     return build.called
 
 
@@ -45,7 +49,7 @@ def test_a_second_process_needs_no_dsl(folder, device):
     )
     (first, compiled), (second, compiled_again) = (run_python("-c", program).split() for _ in range(2))
     assert (second, compiled, compiled_again) == (first, "True", "False")
-    assert folder.stat().st_mode & 0o777 == 0o700
+    assert folder.stat().st_mode & 0o777 == 0o755
 
 
 def test_eight_ranks_start_at_once(folder):
@@ -53,28 +57,90 @@ def test_eight_ranks_start_at_once(folder):
     program = (
         "import importlib.util as util, sys\n"  # without torch, which is slow to import
         "sys.modules['rope_kernels'] = util.module_from_spec(util.find_spec('rope_kernels'))\n"
-        "from rope_kernels.runtime import cache\n"
+        "from rope_kernels.runtime import cache, entries\n"
         "code = ('ptx' * 50000, b'cubin' * 50000)\n"
         "for turn in range(100):\n"
-        "    assert cache.fetch(str(turn), lambda: code) == code\n"
-        "    assert cache.fetch(str(turn), lambda: None) == code"
+        "    assert cache.fetch(entries.Key(str(turn), ''), lambda: code) == code\n"
+        "    assert cache.fetch(entries.Key(str(turn), ''), lambda: None) == code"
     )
     ranks = [subprocess.Popen([sys.executable, "-W", "error", "-c", program], cwd=ROOT) for _ in range(8)]
     assert [rank.wait(300) for rank in ranks] == [0] * 8
-    assert [path.suffix for path in folder.iterdir()] == [".kernel"] * 100
+    assert [path.suffix for path in files(folder)] == [".kernel"] * 100
 
 
 def test_a_process_killed_in_mid_write_leaves_no_entry(folder):
     program = (
         "import os, pathlib\n"
-        "from rope_kernels.runtime import cache\n"
+        "from rope_kernels.runtime import cache, entries\n"
         "write = pathlib.Path.write_bytes\n"
         "pathlib.Path.write_bytes = lambda path, data: (write(path, data[:40]), os.kill(os.getpid(), 9))\n"
-        "cache.fetch('variant', lambda: ('other', b'code' * 100))"
+        "cache.fetch(entries.Key('variant', 'sm_90a'), lambda: ('other', b'code' * 100))"
     )
     assert subprocess.run([sys.executable, "-c", program], cwd=ROOT).returncode == -9
-    assert [path.suffix for path in folder.iterdir()] == [".partial"]
+    assert [path.suffix for path in files(folder)] == [".partial"]
     assert (builds(), builds()) == (True, False)
+
+
+def test_what_a_killed_writer_left_is_removed_and_nothing_else(folder):
+    builds()
+    abandoned, recent, foreign = (
+        folder / name for name in (f"{'a' * 40}.{'0' * 16}.partial", f"{'b' * 40}.{'0' * 16}.partial", "notes.partial")
+    )
+    for path in (abandoned, recent, foreign):
+        path.touch()
+    for path in (abandoned, foreign):
+        os.utime(path, (0, 0))
+    builds("another")
+    assert [path.exists() for path in (abandoned, recent, foreign)] == [False, True, True]
+
+
+def test_past_its_bound_it_drops_what_was_used_longest_ago(folder, monkeypatch):
+    for age, name in enumerate(("old but used", "old", "recent")):
+        builds(name)
+        os.utime(folder / entries.Key(name, "sm_90a").own_name, (age, age))
+    monkeypatch.setattr(cache, "MAX_BYTES", sum(path.stat().st_size for path in files(folder)))
+    assert (builds("old but used"), builds("new"), len(files(folder))) == (False, True, 3)
+    assert [builds(name) for name in ("old but used", "recent", "new", "old")] == [False, False, False, True]
+
+
+def test_a_read_only_folder_is_read_and_warns_only_when_it_misses(folder, monkeypatch):
+    """The refusals are mocks, since root can write anywhere."""
+    builds()
+    refusal = mock.Mock(side_effect=OSError(30, "Read-only file system"))
+    for name in ("os.open", "os.utime", "pathlib.Path.touch"):
+        monkeypatch.setattr(name, refusal)
+    assert not builds()
+    with pytest.warns(UserWarning, match="Read-only file system"):
+        assert builds("another")
+    assert not builds()
+
+
+def test_ranks_that_start_together_compile_each_kernel_once(folder, tmp_path):
+    program = (
+        "import importlib.util as util, sys, time\n"
+        "sys.modules['rope_kernels'] = util.module_from_spec(util.find_spec('rope_kernels'))\n"
+        "from rope_kernels.runtime import cache, entries\n"
+        "for name in 'abc':\n"
+        "    cache.fetch(entries.Key(name, ''), lambda: (print(name, end=''), time.sleep(0.5), 'ptx', b'')[2:])"
+    )
+    ranks = [
+        subprocess.Popen([sys.executable, "-c", program], cwd=ROOT, stdout=subprocess.PIPE, text=True) for _ in range(6)
+    ]
+    assert sorted("".join(rank.communicate(timeout=300)[0] for rank in ranks)) == ["a", "b", "c"]
+
+
+def test_a_kernel_that_another_rank_compiles_is_left_for_last_and_its_death_frees_it(folder):
+    program = (
+        "from rope_kernels.runtime import cache, entries\n"
+        "cache.fetch(entries.Key('variant', 'sm_90a'), lambda: (print(flush=True), input()))"
+    )
+    with subprocess.Popen([sys.executable, "-c", program], cwd=ROOT, stdin=-1, stdout=-1) as rank:
+        rank.stdout.readline()
+        with pytest.raises(cache.Busy):
+            cache.fetch(entries.Key("variant", "sm_90a"), mock.Mock(), waits=False)
+        assert cache.fetch(entries.Key("another", "sm_90a"), lambda: CODE, waits=False) == CODE
+        rank.kill()
+    assert builds()
 
 
 @pytest.mark.parametrize(
@@ -82,16 +148,16 @@ def test_a_process_killed_in_mid_write_leaves_no_entry(folder):
 )
 def test_a_damaged_entry_is_compiled_again(damage, folder):
     assert (builds(), builds()) == (True, False)
-    (entry,) = folder.iterdir()
+    (entry,) = files(folder)
     entry.write_bytes(damage(entry.read_bytes()))
     assert (builds(), builds()) == (True, False)
 
 
 def test_an_entry_under_another_name_or_open_to_others_is_not_used(folder):
     builds("first")
-    (first,) = folder.iterdir()
+    (first,) = files(folder)
     builds("second")
-    (second,) = set(folder.iterdir()) - {first}
+    (second,) = set(files(folder)) - {first}
     second.write_bytes(first.read_bytes())
     first.chmod(0o666)
     assert (builds("first"), builds("second")) == (True, True)
@@ -109,7 +175,7 @@ def test_an_unfit_folder_is_not_used_and_warns_once(fault, folder, monkeypatch):
     with pytest.warns(UserWarning, match=reason) as caught:
         assert [builds() for _ in range(3)] == [True] * 3
     assert len(caught) == 1
-    assert fault == "file" or not list(folder.iterdir())
+    assert fault == "file" or not files(folder)
 
 
 def test_where_the_folder_is(folder, monkeypatch):
@@ -118,18 +184,17 @@ def test_where_the_folder_is(folder, monkeypatch):
     assert (builds(), builds(), folder.exists()) == (True, True, False)
     monkeypatch.delenv("ROPE_KERNELS_CACHE")
     assert (builds(), builds()) == (True, False)
-    assert len(list((folder / "rope_kernels").iterdir())) == 1
+    assert len(files(folder / "rope_kernels")) == 1
 
 
-def test_the_key_follows_the_source_the_dsl_and_the_driver(folder, monkeypatch):
+def test_the_key_follows_the_source_and_the_dsl(folder, monkeypatch):
     read = type(folder).read_bytes
     changes = [
         mock.patch("pathlib.Path.read_bytes", lambda path: read(path) + b"#" * (path.name == "pdl.py")),
         mock.patch("importlib.metadata.distributions", return_value=[mock.Mock(version="9.9")]),
-        mock.patch.object(driver, "major_version", return_value=99),
         mock.patch.dict(os.environ, CUTE_DSL_LINEINFO="1"),
     ]
-    for module, name in [(cache, "_installation"), (cache, "_dsl_versions"), (source, "digest")]:
+    for module, name in [(entries, "dsl_versions"), (source, "digest")]:
         monkeypatch.setattr(module, name, getattr(module, name).__wrapped__)
     monkeypatch.delitem(sys.modules, "cutlass", raising=False)
     builds()
@@ -151,11 +216,11 @@ def fetched_by(installed, text, before="", during="None", after=""):
     program = f"""
 import sys; sys.path.insert(0, {str(installed)!r})
 import pathlib, rope_kernels
-from rope_kernels.runtime import cache
+from rope_kernels.runtime import cache, entries
 assert rope_kernels.__file__.startswith({str(installed)!r})
 file = pathlib.Path(rope_kernels.__file__).with_name("dsl") / "pdl.py"
 {before}
-print(cache.fetch("variant", lambda: ({during}, {text!r}, b"")[1:])[0])
+print(cache.fetch(entries.Key("variant", ""), lambda: ({during}, {text!r}, b"")[1:])[0])
 {after}
 """
     return run_python("-c", program).strip()
@@ -176,7 +241,7 @@ def test_releases_that_are_not_folders_of_source_get_their_own_kernels(form, fol
     assert [fetched_by(old, "old"), fetched_by(new, "new"), fetched_by(old, "again")] == ["old", "new", "old"]
 
 
-KEYED = 'cache.fetch("other", lambda: ("", b"")); text = file.read_text()'
+KEYED = 'cache.fetch(entries.Key("other", ""), lambda: ("", b"")); text = file.read_text()'
 EDIT, UNDO = 'file.write_text(text + "#")', "file.write_text(text)"
 
 
@@ -227,7 +292,7 @@ def test_the_dsls_errors_say_what_to_do_and_a_retry_works(folder):
     with mock.patch("cutlass.cute.compile", side_effect=KeyError("inner")):
         with pytest.raises(RuntimeError, match=r"backend='torch'.*inner"):
             op.compile("sm_90a")
-        assert not list(folder.iterdir())
+        assert not files(folder)
     assert op.compile("sm_90a")
 
 

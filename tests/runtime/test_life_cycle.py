@@ -34,7 +34,8 @@ def test_importing_and_constructing_load_neither_the_dsl_nor_cuda():
     assert run_python("-c", program).strip() == "[] False"
 
 
-def test_an_old_dsl_is_declined_before_it_is_imported():
+def test_an_old_dsl_is_declined_before_it_is_imported(monkeypatch):
+    monkeypatch.setenv("ROPE_KERNELS_CACHE", "")
     program = (
         "import sys, importlib.metadata, rope_kernels as rk\n"
         "importlib.metadata.version = lambda name: '4.6.3'\n"
@@ -46,7 +47,9 @@ def test_an_old_dsl_is_declined_before_it_is_imported():
     assert output.endswith("False False\n")
 
 
-def test_a_missing_dsl_is_named():
+def test_a_missing_dsl_is_named(monkeypatch):
+    monkeypatch.setenv("ROPE_KERNELS_CACHE", "")
+    monkeypatch.setattr("rope_kernels.runtime.compiler._artifacts", {})
     missing = mock.patch.object(metadata, "version", side_effect=metadata.PackageNotFoundError("nvidia-cutlass-dsl"))
     with missing, pytest.raises(RuntimeError, match="nvidia-cutlass-dsl, which is not installed"):
         EVERY_OP["rope"].construct().compile("sm_90a")

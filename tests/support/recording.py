@@ -53,7 +53,7 @@ def record_launches(monkeypatch):
 
     monkeypatch.setattr(driver, "in_context", lambda index: contextlib.nullcontext())
     monkeypatch.setattr(driver, "parameter_offset", parameter_offset)
-    monkeypatch.setattr(launcher, "_load", lambda variant, device: variant)
+    monkeypatch.setattr(launcher, "_load", lambda variant, device, waits: variant)
     monkeypatch.setattr(
         driver, "library", lambda: SimpleNamespace(cuLaunchKernelEx=launch, cuTensorMapEncodeTiled=encode)
     )
