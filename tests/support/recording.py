@@ -6,6 +6,7 @@ import functools
 import struct
 from itertools import islice
 from types import SimpleNamespace
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -66,6 +67,6 @@ def record_launches(monkeypatch):
     monkeypatch.setattr(dispatch, "_ops", {})
     monkeypatch.setattr(dispatch, "_plans", {})
     forget_projections(monkeypatch)
-    monkeypatch.setattr(forward, "_live", {})
+    monkeypatch.setattr(forward, "_live", WeakValueDictionary())
     monkeypatch.setattr(tracing, "_callee", functools.cache(tracing._callee.__wrapped__))
     return launches

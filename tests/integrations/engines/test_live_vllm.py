@@ -74,6 +74,7 @@ def test_a_reload_mends_the_weights(tmp_path):
         assert_right(worker.call("logits"), exact(QWEN.label))
 
 
+@pytest.mark.alone  # vLLM asserts that the whole GPU has more free memory once it sleeps
 @pytest.mark.parametrize("model", [QWEN, LLAMA], ids=lambda model: model.label)
 def test_sleep(model, tmp_path):
     with start(tmp_path, model, enable_sleep_mode=True) as worker:

@@ -48,7 +48,10 @@ def make_call(geometry, tokens, device, **layout):
     """A call that can check itself, and an unprepared `then` for it."""
     op = geometry.construct().prepare(device, backend="torch")
     then = geometry.options.get("then")
-    return geometry.call(tokens, device, Layout(**layout), op), then and then.construct()
+    call = geometry.call(tokens, device, Layout(**layout), op)
+    if tokens > FEW and not then:  # it must have torch's bits, and for an odd width cuBLAS rounds before the bias too
+        call.product = lambda before: linear(before["x"], before["weight"], before.get("bias")).double()
+    return call, then and then.construct()
 
 
 def exact(*shape, device, dtype=torch.bfloat16):
