@@ -28,14 +28,13 @@ class Launcher:
         self._bounds = list(steps)[1:]
         self._steps = []
         for tiling, threads, prefetching, max_blocks in steps.values():
-            (layout, maps), per_token = (
-                self._layout(variants[tiling], kernels[tiling]),
-                spec.tiles(tiling).threads_per_token,
-            )
+            layout, maps = self._layout(variants[tiling], kernels[tiling])
+            per_token = spec.tiles(tiling).threads_per_token
             attributes = driver.attributes(pdl, tiling.cluster, struct.calcsize(layout))
             constants = driver.block_shape(threads, tiling.shared_bytes), attributes, prefetching, maps
             pack = struct.Struct(driver.LAUNCH_HEADER + layout).pack_into
             self._steps.append((kernels[tiling], pack, per_token, threads, max_blocks, *constants))
+        self._last: tuple[Any, ...] = (0,) * 8
 
     def words(self, records: Mapping[str, Any]) -> list[Index]:
         return [word for role, record in self._parameters for word in records.get(role) or [0] * len(record._fields)]
@@ -45,17 +44,21 @@ class Launcher:
         handle = devices.current_stream(index) if stream is None else devices.stream_handle(stream, self._device)
         if not tokens:
             return
-        step = self._steps[bisect_right(self._bounds, tokens)]
-        kernel, pack, per_token, threads, max_blocks, block, attributes, prefetching, maps = step
-        blocks = (tokens * per_token - 1) // threads + 1
-        if blocks > max_blocks:
-            if max_blocks == MAX_BLOCKS:
-                raise ValueError(
-                    f"{tokens} tokens need {blocks} blocks, and a launch has at most {MAX_BLOCKS}: split them"
-                )
-            blocks = max_blocks
-        for encode, record in maps:
-            words += (encode(*words[record]),)
+        last_tokens, kernel, pack, blocks, block, attributes, prefetching, maps = self._last
+        if tokens != last_tokens:  # an engine's layers share an op, and a step gives them all the same count
+            step = self._steps[bisect_right(self._bounds, tokens)]
+            kernel, pack, per_token, threads, max_blocks, block, attributes, prefetching, maps = step
+            blocks = (tokens * per_token - 1) // threads + 1
+            if blocks > max_blocks:
+                if max_blocks == MAX_BLOCKS:
+                    raise ValueError(
+                        f"{tokens} tokens need {blocks} blocks, and a launch has at most {MAX_BLOCKS}: split them"
+                    )
+                blocks = max_blocks
+            self._last = tokens, kernel, pack, blocks, block, attributes, prefetching, maps
+        if maps:
+            for encode, record in maps:
+                words += (encode(*words[record]),)
         buffer, config, extra = staging.parts
         pack(buffer, 0, blocks, block, handle, attributes, tokens, prefetching, *words)
         if devices.current_device() == index:
