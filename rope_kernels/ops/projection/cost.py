@@ -16,7 +16,7 @@ SPLIT_COST, CROWDING_COST = 0.3, 1.5
 # From this many bytes of weights a block, a deeper ring gains more than the next kernel's early start.
 LONG_BLOCK_BYTES = 384 * 1024
 # One tile serves every number of tokens, since its split fixes the bits. It is chosen for these.
-WEIGHED_TOKENS = (8, 32)
+WEIGHED_TOKENS = (8, 32, 64)
 
 
 def fastest(direct: DirectSpec, gpu: Gpu) -> ProjectionSpec:

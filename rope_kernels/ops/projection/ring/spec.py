@@ -160,7 +160,8 @@ class RingTiles:
 def _registers(spec: RingSpec, repeat: int, tokens: int) -> int:
     mainloop = 28 + repeat * tokens // 2
     if spec.x_quantizer:
-        mainloop += PARTIAL_SUMS
+        # With no scales to wait for, the assembler overlaps one batch's promotion with the next one's products.
+        mainloop += PARTIAL_SUMS * (1 if spec.has_block_scales or spec.has_group_scales else 2)
     elif spec.weight_format:
         mainloop += 56 + tokens // 2
     factors = spec.has_bias + (spec.weight_format == "fp8_channel")
