@@ -26,6 +26,7 @@ nav:
       - results/sglang.md
       - results/kernels.md
       - results/gemms.md
+      - results/chains.md
       - results/bandwidth.md
       - results/host.md
   - support.md

@@ -8,6 +8,7 @@ from string import Template
 from typing import Any
 
 from benchmark import groups, plots, results
+from benchmark.chains import report as chains_report
 from benchmark.engines import page as engines
 from benchmark.layer import report as layer_report
 from benchmark.markdown import microseconds, provenance, ratio, table
@@ -179,12 +180,16 @@ def every_case(cases: Sequence[Case]) -> str:
 
 def fields(runs: dict[str, dict[str, Any]], cases: Sequence[Case]) -> dict[str, object]:
     """What the templates take from the kernels' results."""
-    layer, host, decode = (results.read(results.CURRENT, name) for name in ("layer", "host", "decode"))
+    layer, chains, host, decode = (
+        results.read(results.CURRENT, name) for name in ("layer", "chains", "host", "decode")
+    )
     left_out = {(case.suite, case.label, *reason): None for case in cases for reason in case.left_out.items()}
     return {
         "runs": provenance({"layer": layer["run"], **runs, "host": host["run"]}),
         "layers": layer_report.layers(layer["cases"]),
         "projections": layer_report.projections(layer["cases"]),
+        "chains": chains_report.chains(chains["cases"]),
+        "chains_run": provenance({"chains": chains["run"]}),
         "cases": len(cases),
         "summary": summary(cases),
         "losses": losses(cases),

@@ -10,7 +10,7 @@ import torch
 
 from benchmark import __main__ as command
 from benchmark import groups, host, measure, plots, report, results, timing
-from benchmark.suites import SUITES
+from benchmark.suites import SUITES, norm
 from benchmark.workload import COPY, EAGER, EMPTY, OURS
 from tests.support.processes import run_python
 
@@ -18,7 +18,7 @@ WORKLOADS = [workload for suite in SUITES.values() for workload in suite.workloa
 H100 = ["vllm-h100", "sglang-h100"]
 
 
-@pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.label)
+@pytest.mark.parametrize("workload", [*WORKLOADS, *norm.WORKLOADS], ids=lambda workload: workload.label)
 def test_ours_does_the_formulas_job(workload):
     valid, left_out = measure.valid_providers(workload, {OURS: workload.ours, EAGER: workload.eager}, 4, "cpu")
     assert (list(valid), left_out) == ([OURS, EAGER], {})
@@ -112,7 +112,7 @@ def test_the_docs_are_written_from_the_results(tmp_path):
         ("| Qwen3-14B,…| {},", H100, "(Qwen3-14B|Qwen2.5-7B|Llama-3.2-3B),.*", "graph"),
         ("| Phi-4 |…| {},", ["vllm-h100"], "Phi-4,.*", "graph"),
         ("| Qwen3-8B with FP8 weights |…| {},", ["vllm-h100"], "Qwen3-8B,.*fp8.*", "graph"),
-        ("| H200 …gain {} of", ["vllm-h200", "sglang-h200"], ".*-8B,layers=12", "graph"),
+        ("| H200 …gain {} of", ["vllm-h200", "sglang-h200"], ".*-8B(,layers=12)?", "graph"),
     ],
 )
 def test_the_readmes_gains_are_the_results(line, runs, models, kind):
