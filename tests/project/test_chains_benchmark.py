@@ -27,7 +27,7 @@ def test_only_a_right_chain_agrees_with_fp32_gemms(layer, column, device):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"), [(["--filter", "gpt-2"], "no layer matches"), (["--output", "no/such/file"], "--output")]
+    ("arguments", "message"), [(["--filter", "gpt-2"], "no model matches"), (["--output", "no/such/file"], "--output")]
 )
 def test_bad_options(arguments, message, capsys):
     with pytest.raises(SystemExit):
