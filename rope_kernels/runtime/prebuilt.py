@@ -30,13 +30,13 @@ def _read(folder: Path, key: Key) -> Code:
         names = os.listdir(folder)
     except OSError as error:
         raise Miss(f"it cannot be read ({error.strerror})") from None
-    miss = Miss(_why_absent(names, key))
+    miss = None
     for name in key.among(names):
         try:
             return entries.read(folder / name)
         except Miss as error:
             miss = error
-    raise miss
+    raise miss or Miss(_why_absent(names, key))
 
 
 def _why_absent(names: list[str], key: Key) -> str:
