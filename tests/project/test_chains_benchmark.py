@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 
-from benchmark.chains import __main__ as command
 from benchmark.chains import columns, measure
 from benchmark.chains.layers import LAYERS
 
@@ -24,12 +23,3 @@ class WrongWeights(columns.Projections):
 @pytest.mark.parametrize("column", [columns.Projections, columns.Unquantized, WrongWeights])
 def test_only_a_right_chain_agrees_with_fp32_gemms(layer, column, device):
     assert measure.agrees(column(layer, device), layer.weights(device), 4) == (column is not WrongWeights)
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"), [(["--filter", "gpt-2"], "no model matches"), (["--output", "no/such/file"], "--output")]
-)
-def test_bad_options(arguments, message, capsys):
-    with pytest.raises(SystemExit):
-        command.main(arguments)
-    assert message in capsys.readouterr().err

@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from benchmark import results
-from benchmark.layer import __main__ as command
+from benchmark.chains import __main__ as chains_command
+from benchmark.layer import __main__ as layer_command
 from benchmark.layer import columns, measure
 from benchmark.layer.models import MODELS
 
@@ -40,7 +41,8 @@ def test_the_results_have_every_column_of_every_case():
 @pytest.mark.parametrize(
     ("arguments", "message"), [(["--filter", "gpt-2"], "no model matches"), (["--output", "no/such/file"], "--output")]
 )
-def test_bad_options(arguments, message, capsys):
+@pytest.mark.parametrize("command", [layer_command, chains_command], ids=["layer", "chains"])
+def test_bad_options(command, arguments, message, capsys):
     with pytest.raises(SystemExit):
         command.main(arguments)
     assert message in capsys.readouterr().err

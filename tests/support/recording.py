@@ -34,11 +34,12 @@ def record_launches(monkeypatch):
         blocks, *_, threads, _, _, _, stream, listed, count, _ = struct.unpack_from("7IPPIN", config)  # CUlaunchConfig
         attributes = {words[0]: tuple(words[2:5]) for words in (ctypes.c_int * 18 * count).from_address(listed)}
         size = ctypes.c_size_t.from_address(extra[3]).value
-        tokens, prefetching, *words = struct.unpack_from(variant.layout, ctypes.string_at(extra[1], size))
+        packed, end = ctypes.string_at(extra[1], size), struct.calcsize(variant.layout)
+        tail = packed[end + MAP_PADDING :]
+        tokens, prefetching, *words = struct.unpack(variant.layout, packed[:end] if tail else packed)
         words = iter(words)
         records = {role: record(*islice(words, len(record._fields))) for role, record in variant.parameters}
-        tail = ctypes.string_at(extra[1], size)[struct.calcsize(variant.layout) + MAP_PADDING :]
-        maps = [struct.unpack_from("4Q", tail, start) for start in range(0, len(tail), tensor_maps.MAP_BYTES)]
+        maps = list(struct.iter_unpack(f"4Q{tensor_maps.MAP_BYTES - 32}x", tail))
         grid = {"maps": maps, "blocks": blocks, "threads": threads, "prefetching": prefetching, "tokens": tokens}
         grid |= {"pdl": attributes.get(6) == (1, 0, 0), "cluster": attributes.get(4)}
         launches.append(SimpleNamespace(variant=variant, stream=stream, **grid, **records))

@@ -11,7 +11,6 @@ from tests.ops.test_compile import stack_bytes
 from tests.support.geometries import fused
 from tests.support.parameters import over
 from tests.support.projection_calls import projection
-from tests.support.schedules import on_direct
 
 
 @over(
@@ -22,8 +21,9 @@ from tests.support.schedules import on_direct
 )
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
 def test_it_compiles(geometry, arch):
+    may_take_the_ring = arch == "sm_90a" and geometry in FP8_MODELS.values()
     for artifact in geometry.construct().compile(arch):
-        assert "mma.sync" in artifact.ptx or (arch == "sm_90a" and "wgmma" in artifact.ptx)
+        assert "mma.sync" in artifact.ptx or (may_take_the_ring and "wgmma" in artifact.ptx)
         assert ".nc" not in artifact.ptx
         assert arch != "sm_90a" or stack_bytes(artifact.cubin) == 0
 
@@ -45,9 +45,7 @@ def test_fp8_weights_need_sm_89():
 
 @over("geometry", {name: BRANCHES[name] for name in ("prologue", "1024")})
 def test_sums_from_other_blocks_are_acquired_from_the_cluster(geometry):
-    with on_direct():
-        artifacts = geometry.construct().compile("sm_90a")
-    for artifact in artifacts:
+    for artifact in geometry.construct().compile("sm_90a"):
         after_sending = artifact.ptx.rsplit("st.async", 1)[1]
         wait, fence, read = re.findall(r"mbarrier\.try_wait\S*|fence\.acquire[^;]*|ld\.shared", after_sending)[:3]
         assert ".cluster." in wait
@@ -69,7 +67,7 @@ def test_every_normed_head_fits_in_a_block(interleaved):
 def test_a_long_row_sets_its_sums_aside(geometry):
     """That adds to shared memory, which is otherwise not read until the warps hand over."""
     for in_features, sets_aside in [(geometry.options["in_features"], True), (2**15, False)]:
-        for artifact in geometry.but(in_features=in_features).construct().compile("sm_90"):
+        for artifact in geometry.but(in_features=in_features).construct().compile("sm_90a"):
             multiplying = re.split(r"\bbar(?:rier)?\.", artifact.ptx.split("mma.sync", 1)[1])[0]
             assert ("ld.shared" in multiplying) == sets_aside
             assert stack_bytes(artifact.cubin) == 0
