@@ -47,7 +47,6 @@ for _path in (
 # Only the compiler or an integration needs these, and some are slow to import.
 _ON_DEMAND = {
     "AttrSource": "torch._dynamo.source:AttrSource",
-    "CallFunctionVarArgs": "torch._inductor.pattern_matcher:CallFunctionVarArgs",
     "DeviceContext": "torch.utils._device:DeviceContext",
     "GuardBuilder": "torch._dynamo.guards:GuardBuilder",
     "MemoryDep": "torch._inductor.dependencies:MemoryDep",

@@ -36,6 +36,8 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         options.models = [Model.parse(text) for text in dict.fromkeys(options.models)]
     except ValueError as error:
         parser.error(str(error))
+    if options.engine == "sglang" and any(model.fp8_weights == "block8" for model in options.models):
+        parser.error("block8 is for vLLM, since SGLang takes blocks only from a checkpoint")
     for name, most in (("batches", driver.MAX_BATCH), ("prefills", driver.MAX_PROMPT)):
         if not all(0 < size <= most for size in getattr(options, name)):
             parser.error(f"--{name} must be from 1 to {most}, got {getattr(options, name)}")

@@ -43,14 +43,18 @@ MODELS = {
     "Phi-4": _dense("Phi3", 40, 5120, 17920, 40, 10, **_PHI, original_max_position_embeddings=16384),
     "Qwen3-14B": _dense("Qwen3", 40, 5120, 17408, 40, 8, **_QWEN),
 }
-OPTIONS = "layers=N, fp8 for FP8 weights, kv8 for an FP8 cache, and noise to leave the plugin off on both sides"
+# As the engine quantizes them by default, or in blocks.
+FP8_WEIGHTS = ("fp8", "block8")
+OPTIONS = (
+    "layers=N, fp8 or block8 for FP8 weights, kv8 for an FP8 cache, and noise to leave the plugin off on both sides"
+)
 
 
 @dataclass(frozen=True)
 class Model:
     label: str
     config: dict[str, Any]
-    fp8_weights: bool = False
+    fp8_weights: str | None = None
     fp8_cache: bool = False
     against_itself: bool = False
 
@@ -69,9 +73,10 @@ class Model:
                 config["num_hidden_layers"] = int(count)
                 if "layer_types" in config:
                     config["layer_types"] = config["layer_types"][: int(count)]
-            elif option not in ("fp8", "kv8", "noise"):
+            elif option not in (*FP8_WEIGHTS, "kv8", "noise"):
                 raise ValueError(f"a model's options are {OPTIONS}, got {option!r}")
-        return cls(text, config | {"dtype": "bfloat16"}, "fp8" in options, "kv8" in options, "noise" in options)
+        weights = next((option for option in options if option in FP8_WEIGHTS), None)
+        return cls(text, config | {"dtype": "bfloat16"}, weights, "kv8" in options, "noise" in options)
 
     def save_config(self, folder: Path) -> str:
         (folder / "config.json").write_text(json.dumps(self.config), encoding="utf-8")

@@ -27,7 +27,7 @@ def failures(case: Case) -> list[str]:
 
 def title(case: Case) -> str:
     name, *options = case["model"].split(",")
-    words = {"fp8": "FP8 weights", "kv8": "FP8 cache", "noise": "off against off"}
+    words = {"fp8": "FP8 weights", "block8": "block FP8 weights", "kv8": "FP8 cache", "noise": "off against off"}
     return ", ".join([name, *(words.get(option, f"{option.partition('=')[2]} layers") for option in options)])
 
 

@@ -39,7 +39,7 @@ class Driver(driver.Driver):
             "disable_decode_cuda_graph": eager,
             "disable_prefill_cuda_graph": eager,
             "cuda_graph_config": not eager and json.dumps(graphs),
-            "quantization": model.fp8_weights and "fp8",
+            "quantization": model.fp8_weights,
             "kv_cache_dtype": model.fp8_cache and "fp8_e4m3",
         }
         settings, shapes = _server_arguments(defaults | arguments), model.shapes()

@@ -53,7 +53,7 @@ class Driver(driver.Driver):
             "kv_cache_memory_bytes": model.cache_bytes(driver.CACHE_TOKENS),
             "enforce_eager": eager,
             "compilation_config": {"cudagraph_capture_sizes": driver.GRAPH_SIZES},
-            "quantization": "fp8" if model.fp8_weights else None,
+            "quantization": "fp8_per_block" if model.fp8_weights == "block8" else model.fp8_weights,
             "kv_cache_dtype": "fp8" if model.fp8_cache else "auto",
         }
         self.llm = LLM(model.save_config(folder), **defaults | arguments)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from cutlass import Float32, Uint32, cute
 
+from rope_kernels.dsl.cluster import warp_all_reduce
 from rope_kernels.dsl.codes import as_bits
 from rope_kernels.dsl.select import when, where
 from rope_kernels.tiling import WARP
@@ -24,9 +25,7 @@ def warp_amax(amax: Uint32, lanes: int) -> Uint32:
     """The maximum over an aligned power of two of a warp's lanes. Every lane that has not exited must call it."""
     if lanes == WARP:
         return Uint32(cute.arch.warp_redux_sync(amax, "umax"))
-    for bit in range(lanes.bit_length() - 1):
-        amax = max_bits(amax, Uint32(cute.arch.shuffle_sync_bfly(amax, 1 << bit)))
-    return amax
+    return warp_all_reduce(amax, lanes, max_bits)
 
 
 def row_amax(amax: Uint32, thread: Uint32, threads: int, in_loop: bool = False) -> Uint32:

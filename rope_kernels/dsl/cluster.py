@@ -1,7 +1,7 @@
 """Reductions over threads that lie in several blocks of a cluster."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from cutlass import Float32, Int64, Uint32, cute
 
@@ -9,12 +9,13 @@ from rope_kernels.dsl import shared
 from rope_kernels.dsl.select import Condition, all_of, when
 
 Combine = Callable[[Float32, Float32], Float32]
+Value = TypeVar("Value", Float32, Uint32)
 
 
-def warp_all_reduce(value: Float32, lanes: int, combine: Combine) -> Float32:
+def warp_all_reduce(value: Value, lanes: int, combine: Callable[[Value, Value], Value]) -> Value:
     """Combine a value over an aligned power of two of a warp's lanes, as a balanced tree from left to right."""
     for bit in range(lanes.bit_length() - 1):
-        value = combine(value, cute.arch.shuffle_sync_bfly(value, 1 << bit))
+        value = combine(value, type(value)(cute.arch.shuffle_sync_bfly(value, 1 << bit)))
     return value
 
 

@@ -208,6 +208,11 @@ def checked_format(quantize: object, name: str, width: int) -> Format | None:
     return quantize  # type: ignore[return-value]
 
 
+def has_byte_option(quantize: Format | None) -> bool:
+    """Whether the format leaves it to each call to have bytes for its scales."""
+    return bool(quantize and quantize._quantizer().has_byte_option)
+
+
 def require_format(quantize: object) -> Format:
     if not isinstance(quantize, Format):
         raise TypeError(f"quantize must be a format such as rk.FP8(), or None, got {quantize!r}")

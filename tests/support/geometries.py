@@ -211,6 +211,8 @@ LATENT = {
 NORMS = {
     "norm": norm(4096),
     "norm-gemma": norm(5376, residual=True, eps=1e-5, weight_offset=1.0),
+    "norm-residual-out": norm(4096, residual=True, residual_out=True),
+    "norm-residual-out-fp8": norm(1024, residual=True, residual_out=True, quantize=FORMATS["per-token"]),
     "norm-head": norm(128, dtype=torch.float16),
     "norm-odd": norm(1001, residual=True),
     "norm-unaligned": norm(2048, residual=True, alignment=4, pdl=False),

@@ -17,6 +17,9 @@ class NormCall(Quantizing):
         self.arguments = {"x": x, "weight": self.strided(width), "out": self.outputs[0]}
         if self.options.get("residual"):
             self.outputs.append(self.arguments.setdefault("residual", self.strided(self.tokens, width, gaps=3)))
+        if self.options.get("residual_out"):
+            separate = self.strided(self.tokens, width, gaps=4)
+            self.outputs[1] = self.arguments["residual_out"] = self.outputs[1] if self.layout.in_place[0] else separate
         self.allocate_scales((), self.tokens, width)
 
     def refresh(self):
@@ -30,10 +33,11 @@ class NormCall(Quantizing):
         r, out = before["x"], self.arguments["out"]
         if "residual" in before:
             r = (r.float() + before["residual"].float()).to(self.dtype)
-            assert_same_bits(self.arguments["residual"], r)
+            assert_same_bits(self.outputs[1], r)
         if self.format:
             y, residual = torch.empty_like(r), before["residual"].clone() if "residual" in before else None
-            self.plain.execute(before["x"], weight=before["weight"], out=y, residual=residual)
+            residuals = dict.fromkeys(before.keys() & {"residual", "residual_out"}, residual)
+            self.plain.execute(before["x"], weight=before["weight"], out=y, **residuals)
             return self.compare_rows(
                 y, out, self.arguments.get("scales_out"), before.get("scales_out"), before.get("scale")
             )

@@ -101,7 +101,7 @@ def _geometry(q: Tensor, k: Tensor | None, head_dim: int, table: Tensor | None, 
 def _prepare(kind: Any, device: torch.device, dtype: torch.dtype, **options: Any) -> object:
     """The op, or the refusal that every call will get. Any other error may pass, so it is raised and not kept."""
     try:
-        op = kind(dtype=dtype, pdl="pdl" not in settings.names_in(settings.DISABLE), **options)
+        op = kind(dtype=dtype, pdl=settings.PDL not in settings.names_in(settings.DISABLE), **options)
     except ValueError as geometry:
         return Unsupported(str(geometry))
     try:

@@ -41,7 +41,7 @@ class Plugin:
         """Install the hooks if `ROPE_KERNELS_PLUGIN` is `1` or `strict`. A second call does nothing."""
         if self._registered or settings.mode() == "0":
             return
-        settings.require_known(settings.DISABLE, [*self._parts, "pdl"])
+        settings.require_known(settings.DISABLE, [*self._parts, settings.PDL, settings.FINER_INPUTS])
         settings.require_known(settings.ENABLE, ["projections"])
         self._registered = True
         try:

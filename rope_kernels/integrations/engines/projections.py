@@ -1,4 +1,4 @@
-"""An engine's linear layers by `ProjectionForward`, up to the number of tokens at which that gains."""
+"""An engine's linear layers by `ProjectionForward` for as many tokens as that gains, and above that by its own GEMM."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 import rope_kernels as rk
-from rope_kernels.integrations.engines import start_check
+from rope_kernels.integrations.engines import settings, start_check
 from rope_kernels.integrations.engines.calls import prepared
 from rope_kernels.integrations.engines.fallbacks import REFUSALS, Unsupported, fall_back, passed_on, served
-from rope_kernels.integrations.engines.plugin import FUSION
+from rope_kernels.integrations.engines.gemms import GEMMS, GROUPS, Gemm, Operand, Weights, allocate
 from rope_kernels.integrations.engines.token_limits import token_limit
+from rope_kernels.ops.projection.op import IDENTITY
+from rope_kernels.ops.projection.spec import SCALE_BLOCK
 
 # Set on a linear layer that its parent runs with an epilogue, so that it is seldom called by itself.
 HAS_EPILOGUE = "rope_kernels_has_epilogue"
@@ -21,40 +22,79 @@ HAS_EPILOGUE = "rope_kernels_has_epilogue"
 ENCODER_NAMES = "vision|visual|audio|tower|projector"
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, max_tokens: int) -> Tensor:
-    """A linear layer's product for `x` of `[tokens, in_features]`."""
-    if x.shape[0] > max_tokens:
-        passed_on["linear"] += 1
-        return functional.linear(x, weight, bias)
+def linear(x: Operand, weights: Weights, max_tokens: int) -> Tensor:
+    """A linear layer's product."""
+    if is_within("linear", x, max_tokens):
+        gemm = GEMMS[weights.gemm]
+        out = x.values.new_empty(x.values.shape[0], gemm.rows, dtype=gemm.dtype)
+        if try_to_project("linear", x, weights, None, out=out):
+            return out
+    return multiply(x, weights)
+
+
+def gated(
+    x: Operand, weights: Weights, max_tokens: int, gate: str, down: Weights | None = None, down_tokens: int = 0
+) -> Operand:
+    """Gate and up with their activation. With `down`, the result is quantized for that layer."""
+    gemm, quantize = GEMMS[weights.gemm], down and GEMMS[down.gemm].x_format
+    width, input_scale, device = gemm.rows // 2, down and down.input_scale, x.values.device
+    if is_within("gate_up", x, max_tokens):
+        of_epilogue = quantize
+        if isinstance(quantize, rk.FP8) and quantize.group is None:  # no block of a projection sees a whole row
+            takes_groups = x.values.shape[0] <= down_tokens and width % SCALE_BLOCK == 0 and _may_quantize_less()
+            of_epilogue = GROUPS if takes_groups else None
+        result, outputs = allocate(x.values, width, gemm.dtype, of_epilogue, input_scale)
+        if try_to_project("gate_up", x, weights, _activation(gate, width, of_epilogue, gemm.dtype, device), **outputs):
+            return result
+    result, outputs = allocate(x.values, width, gemm.dtype, quantize, input_scale)
+    _activation(gate, width, quantize, gemm.dtype, device).execute(multiply(x, weights), **outputs)
+    return result
+
+
+def multiply(x: Operand, weights: Weights) -> Tensor:
+    """The product by the engine's own GEMM."""
+    return GEMMS[weights.gemm].multiply(quantized(x, weights), weights)
+
+
+def quantized(x: Operand, weights: Weights) -> Operand:
+    """`x` as the engine's GEMM takes it."""
+    gemm = GEMMS[weights.gemm]
+    if x.format == gemm.x_format:
+        return x
+    values = x.format.dequantize(x.values, x.scale).to(gemm.dtype) if x.format else x.values.contiguous()
+    result, outputs = allocate(values, gemm.columns, gemm.dtype, gemm.x_format, weights.input_scale)
+    _activation(IDENTITY, gemm.columns, gemm.x_format, gemm.dtype, values.device).execute(values, **outputs)
+    return result
+
+
+def is_within(hook: str, x: Operand, max_tokens: int) -> bool:
+    """Whether a projection gains on this call. One that it does not is counted."""
+    if x.values.shape[0] <= max_tokens:
+        return True
+    passed_on[hook] += 1
+    return False
+
+
+def try_to_project(hook: str, x: Operand, weights: Weights, then: Any, **arguments: Any) -> bool:
+    """Launch a projection, and count it. Returns false, with nothing written, if it refuses the call."""
     try:
-        out = project(x, weight, bias)
+        project(x, weights, then, **arguments)
     except REFUSALS as refusal:
-        fall_back("linear", refusal)
-        return functional.linear(x, weight, bias)
-    served["linear"] += 1
-    return out
+        fall_back(hook, refusal)
+        return False
+    served[hook] += 1
+    return True
 
 
-def project(x: Tensor, weight: Tensor, bias: Tensor | None, gate: str | None = None) -> Tensor:
-    """Launch a projection, with a gated activation as its epilogue if one is named, or raise one of `REFUSALS`."""
-    shape = weight.shape
-    out = x.new_empty(x.shape[0], shape[0] // 2 if gate else shape[0])
-    _projection(weight.device, weight.dtype, shape, bias is not None, gate).execute(x, weight, bias=bias, out=out)
-    return out
-
-
-def plain_weight(layer: Any, device: torch.device) -> Tensor:
-    """The weight of an unquantized linear layer, or why a projection cannot read it."""
-    weight: Tensor = layer.weight
-    if weight.dtype not in (torch.bfloat16, torch.float16):
-        raise Unsupported(f"its weight is {weight.dtype}")
-    if weight.device.type != device.type or getattr(weight, "_vllm_is_uva_offloaded", False):
-        raise Unsupported("its weight is not in the GPU's memory")
-    if weight.dim() != 2 or not weight.numel() or weight.stride(1) != 1 or weight.shape[1] % 8:
-        raise Unsupported(f"its weight has shape {list(weight.shape)} and strides {weight.stride()}")
-    if layer.bias is not None and layer.bias.dtype != weight.dtype:
-        raise Unsupported(f"its bias is {layer.bias.dtype}")
-    return weight
+def project(x: Operand, weights: Weights, then: Any, **arguments: Any) -> None:
+    """Launch a projection with `then` as its epilogue, or raise one of `REFUSALS`."""
+    gemm, (_, weight, bias, weight_scale, _) = GEMMS[weights.gemm], weights
+    if weight_scale is not None:
+        x = x if _may_quantize_less() else quantized(x, weights)
+        if gemm.is_transposed:
+            weight, weight_scale = weight.T, weight_scale.view(-1)
+    op = _projection(gemm, x.format, bias is not None, then, weight.device)
+    op.execute(x.values, weight, bias=bias, weight_scale=weight_scale, x_scale=x.scale, **arguments)
 
 
 class ProjectedLinear:
@@ -64,13 +104,11 @@ class ProjectedLinear:
         apply: Takes the place of its quantization method's `apply`, with the engine's as its first argument.
     """
 
-    def __init__(self, layer: Any, weight: Tensor, apply: Callable[..., Tensor]) -> None:
-        self.layer, self.method = layer, layer.quant_method
-        self.max_tokens = token_limit(weight, "plain")
+    def __init__(self, layer: Any, gemm: Gemm, apply: Callable[..., Tensor]) -> None:
+        self.layer, self.method, self.gemm = layer, layer.quant_method, gemm
+        self.max_tokens = token_limit(gemm, layer.weight.device, "plain")
         if HAS_EPILOGUE not in vars(layer):
-            bias = None if layer.skip_bias_add else layer.bias
-            x = start_check.noise(start_check.FEW_TOKENS, weight.shape[1], like=weight)
-            start_check.require_same("product", project(x, weight, bias), self.method.apply(layer, x, bias))
+            require_same_product(layer, gemm, self.max_tokens)
         # On the instance, since the engines tell methods apart by their exact class.
         if "apply" not in vars(self.method):
             self.method.apply = partial(apply, self.method.apply)
@@ -78,19 +116,44 @@ class ProjectedLinear:
     def describe(self) -> str:
         if self.layer.quant_method is not self.method:
             raise Unsupported("its quant_method has been replaced")
-        return f"a projection up to {self.max_tokens} tokens"
+        return f"{'an FP8' if self.gemm.weight_format else 'a'} projection up to {self.max_tokens} tokens"
 
 
-def limit_of(layer: Any, x: Any) -> int:
-    """The token limit for this call of `apply`, or 0. Layers that are not served can share a method with others."""
-    fusion = layer.__dict__.get(FUSION)
-    return fusion.max_tokens if fusion is not None and isinstance(x, Tensor) and x.ndim == 2 else 0
+def require_same_product(layer: Any, gemm: Gemm, max_tokens: int) -> None:
+    """Compare `linear` with the layer's own GEMM, within the limit and past it."""
+    bias = None if layer.skip_bias_add else layer.bias
+    for tokens in (start_check.FEW_TOKENS, start_check.MANY_TOKENS):
+        x = gemm.test_input(layer, tokens)
+        ours = linear(Operand(x), gemm.weights(layer, bias), max_tokens)
+        start_check.require_same("product", ours, engines_product(layer, x, bias))
+
+
+def engines_product(layer: Any, x: Tensor, bias: Tensor | None) -> Tensor:
+    """What the layer's quantization method gives without our hook."""
+    method = layer.quant_method
+    product: Tensor = type(method).apply(method, layer, x, bias)
+    return product
+
+
+@cache
+def _may_quantize_less() -> bool:
+    return settings.FINER_INPUTS not in settings.names_in(settings.DISABLE)
+
+
+@cache
+def _activation(name: Any, width: int, quantize: rk.Format | None, dtype: torch.dtype, device: torch.device) -> Any:
+    like = torch.empty(0, dtype=dtype, device=device)
+    return prepared(rk.ActivationForward, like, name=name, width=width, quantize=quantize)
 
 
 @cache
 def _projection(
-    device: torch.device, dtype: torch.dtype, shape: torch.Size, bias: bool, gate: str | None
+    gemm: Gemm, x_format: rk.Format | None, bias: bool, then: Any, device: torch.device
 ) -> rk.ProjectionForward:
-    like, (rows, columns) = torch.empty(0, dtype=dtype, device=device), shape
-    then = gate and rk.ActivationForward(gate, width=rows // 2, dtype=dtype)
-    return prepared(rk.ProjectionForward, like, in_features=columns, out_features=rows, bias=bias, then=then)
+    """An engine writes weights only between steps, and each step starts with kernels that have no PDL."""
+    sizes = {"in_features": gemm.columns, "out_features": gemm.rows, "bias": bias}
+    # How the scales were chosen is nothing to a GEMM, and powers of two would have it compile for bytes too.
+    x_format = GROUPS if getattr(x_format, "group", None) else x_format
+    formats = {"weight_format": gemm.weight_format, "x_format": x_format}
+    like = torch.empty(0, dtype=gemm.dtype, device=device)
+    return prepared(rk.ProjectionForward, like, **sizes, **formats, then=then, constant_weights=True)

@@ -1,4 +1,4 @@
-"""The ops for one attention layer's norm, RoPE and KV write: by themselves, or as its QKV projection's epilogue."""
+"""The ops for one attention layer's norm, RoPE and KV write."""
 
 from typing import Any
 
@@ -37,16 +37,6 @@ class PrologueOps:
         if key not in self._ops:
             self._ops[key] = prepared(rk.FusedRoPEForward, self._like, **self._all_options(table, norm_weight, caches))
         op: rk.FusedRoPEForward = self._ops[key]
-        return op
-
-    def projection(
-        self, table: Tensor | None, norm_weight: Tensor | None, in_features: int, bias: bool
-    ) -> rk.ProjectionForward:
-        key = (*_kinds(table, norm_weight), in_features, bias)
-        if key not in self._ops:
-            then = self.fused(table, norm_weight, True)
-            self._ops[key] = prepared(rk.ProjectionForward, self._like, in_features=in_features, bias=bias, then=then)
-        op: rk.ProjectionForward = self._ops[key]
         return op
 
     def _all_options(self, table: Tensor | None, norm_weight: Tensor | None, caches: bool) -> dict[str, Any]:

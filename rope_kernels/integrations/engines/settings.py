@@ -4,6 +4,8 @@ import os
 from collections.abc import Collection
 
 SWITCH, DISABLE, ENABLE = "ROPE_KERNELS_PLUGIN", "ROPE_KERNELS_DISABLE", "ROPE_KERNELS_ENABLE"
+# `DISABLE` takes these beside a plugin's parts. Without the second, we quantize every input as the engine would.
+PDL, FINER_INPUTS = "pdl", "finer_inputs"
 
 
 def mode() -> str:

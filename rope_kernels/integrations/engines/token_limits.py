@@ -3,29 +3,36 @@
 from typing import Literal
 
 import torch
-from torch import Tensor
 
 from rope_kernels.integrations.engines import settings
 from rope_kernels.integrations.engines.fallbacks import Unsupported
+from rope_kernels.integrations.engines.gemms import Gemm
 
 Epilogue = Literal["plain", "gate", "prologue"]
 
 H100, H200 = "NVIDIA H100 80GB HBM3", "NVIDIA H200"
-HIGHEST_LIMIT = 32
+HIGHEST_LIMIT = 64
 # Where the user asks for projections on a GPU that we have not timed.
 UNTIMED_LIMIT = 16
 # From this many products in its QKV projection, a layer takes the GPU a millisecond, which hides the host's work.
 GPU_BOUND_PRODUCTS = 5 * 10**10
 
 
-def token_limit(weight: Tensor, epilogue: Epilogue) -> int:
-    """The most tokens at which a projection beats cuBLAS on this weight's GPU. Raises if none should run."""
-    gpu = torch.cuda.get_device_name(weight.device) if weight.is_cuda else weight.device.type
-    if gpu not in (H100, H200):
-        if "projections" in settings.names_in(settings.ENABLE):
-            return UNTIMED_LIMIT
-        raise Unsupported(f"projections have not been timed on {gpu}: {settings.ENABLE}=projections asks for them")
-    rows, columns = weight.shape
+def timed_gpu(device: torch.device) -> str | None:
+    """The GPU's name, or None if we have not timed it and the user asks for projections. Otherwise it raises."""
+    gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    if gpu in (H100, H200):
+        return gpu
+    if "projections" in settings.names_in(settings.ENABLE):
+        return None
+    raise Unsupported(f"it has not been timed on {gpu}: {settings.ENABLE}=projections asks for projections and norms")
+
+
+def token_limit(gemm: Gemm, device: torch.device, epilogue: Epilogue) -> int:
+    """The most tokens at which a projection beats the engine's GEMM on this GPU. Raises if none should run."""
+    if (gpu := timed_gpu(device)) is None:
+        return UNTIMED_LIMIT
+    rows, columns = gemm.rows, gemm.columns
     if limit := timed_limit(gpu, rows, columns, epilogue):
         return limit
     raise Unsupported(f"a projection of {columns} to {rows} features gains nothing on {gpu}")

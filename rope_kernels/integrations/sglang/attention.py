@@ -51,21 +51,23 @@ def fuse(device: torch.device, layer: Any) -> FusedLayer:
     qkv_name = next(name for name in QKV_NAMES if hasattr(layer, name))
     qkv_proj = getattr(layer, qkv_name)
     like = torch.empty(0, dtype=qkv_proj.params_dtype, device=device)
-    prologue = Prologue(_ops(like, attn, rope, norms), attn, qkv_proj)
+    try:
+        gemm = projections.gemm_for_epilogue(device, qkv_proj)
+        max_tokens, unprojected = token_limit(gemm, device, "prologue"), None
+    except Unsupported as refusal:
+        gemm, max_tokens, unprojected = None, 0, refusal
+    prologue = Prologue(_ops(like, attn, rope, norms), attn, qkv_proj, gemm)
     stand_ins = {name: LayerProxy(norm, {}) for name, norm in norms.items()}
     stand_ins["attn"] = LayerProxy(attn, {"forward": prologue.attend})
     stand_ins["rotary_emb"] = LayerProxy(rope, {"forward": partial(_rotate, rope)})
 
-    variants, unprojected, max_tokens = [], None, 0
-    try:
-        max_tokens = token_limit(projections.weight_for_epilogue(device, qkv_proj), "prologue")
+    variants = []
+    if max_tokens:
         deferring = LayerProxy(qkv_proj, {"forward": partial(_multiply, qkv_proj, max_tokens)})
         variants.append(_variant(layer, {**stand_ins, qkv_name: deferring}, describe(bool(norms), True, max_tokens)))
-    except Unsupported as refusal:
-        unprojected = refusal
     # It also serves when the projection is later replaced or gets a hook.
     variants.append(_variant(layer, stand_ins, describe(bool(norms), True, 0, unprojected)))
-    _require_same_results(prologue, like, rope, list(norms.values()), max_tokens > 0)
+    _require_same_results(prologue, like, rope, list(norms.values()))
     if max_tokens:
         setattr(qkv_proj, HAS_EPILOGUE, True)
     qkv_weights = qkv_proj.input_size * sum(qkv_proj.output_partition_sizes)
@@ -147,7 +149,7 @@ def _call_method(name: str, proxy: LayerProxy, /, *args: Any, **kwargs: Any) -> 
 
 def _multiply(qkv_proj: Any, max_tokens: int, x: Any) -> Any:
     if projections.can_project(x, max_tokens):
-        return multiplied(x, qkv_proj.weight.shape[0]), None
+        return multiplied(x, sum(qkv_proj.output_partition_sizes)), None
     passed_on["qkv"] += 1
     return qkv_proj(x)
 
@@ -156,12 +158,15 @@ def _rotate(rope: Any, positions: Tensor, query: Any, key: Any) -> tuple[Deferre
     return rotated(query, positions, rope), rotated(key, positions, rope)
 
 
-def _require_same_results(prologue: Prologue, like: Tensor, rope: Any, norms: list[Any], projects: bool) -> None:
+def _require_same_results(prologue: Prologue, like: Tensor, rope: Any, norms: list[Any]) -> None:
     """Compare Q and the rows of a small pool with what the layer's own parts give."""
     attn, tokens = prologue.attn, start_check.FEW_TOKENS
     widths = [heads * attn.head_dim for heads in (attn.tp_q_head_num, attn.tp_k_head_num, attn.tp_k_head_num)]
-    x = start_check.noise(tokens, prologue.qkv_proj.input_size, like=like)
-    qkv = prologue.qkv_proj.forward(x)[0] if projects else start_check.noise(tokens, sum(widths), like=like)
+    if prologue.gemm:
+        x = prologue.gemm.test_input(prologue.qkv_proj, tokens)
+        qkv = prologue.qkv_proj.forward(x)[0]
+    else:
+        x = qkv = start_check.noise(tokens, sum(widths), like=like)
     positions = start_check.positions(tokens, len(rope.cos_sin_cache), 3 if mrope_options(rope) else 1, like.device)
     q, k, _ = multiplied(x, sum(widths)).split(widths, -1)
     if norms:
@@ -171,7 +176,7 @@ def _require_same_results(prologue: Prologue, like: Tensor, rope: Any, norms: li
     theirs = [*prologue.run_layers(q, k, query, key), value]
 
     slots = torch.arange(1, tokens + 1, device=like.device)  # after the padding slot
-    for as_projection in {False, projects}:
+    for as_projection in {False, prologue.gemm is not None}:
         k_cache, v_cache = like.new_zeros(2, tokens + 1, 1, attn.tp_k_head_num, attn.head_dim)
         target = {"k_cache": k_cache, "v_cache": v_cache, "slots": slots}
         if as_projection:

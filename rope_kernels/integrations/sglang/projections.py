@@ -7,26 +7,28 @@ from typing import Any
 import torch
 from sglang.srt.layers.activation import SiluAndMul
 from sglang.srt.layers.dual_gemm import DualGemm
-from sglang.srt.layers.linear import ColumnParallelLinear, LinearBase
+from sglang.srt.layers.linear import ColumnParallelLinear, LinearBase, RowParallelLinear
 from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod, get_bf16_gemm_backend
+from sglang.srt.model_executor.runner_utils.capture_mode import get_is_capture_mode
 from sglang.srt.runtime_context import get_forward, get_lora
 from torch import Tensor, nn
 
 from rope_kernels.integrations.engines import start_check
-from rope_kernels.integrations.engines.fallbacks import REFUSALS, Unsupported, fall_back, passed_on, served
+from rope_kernels.integrations.engines.fallbacks import Unsupported, passed_on
+from rope_kernels.integrations.engines.gemms import Gemm, Operand, plain_gemm
 from rope_kernels.integrations.engines.hooks import HookSet, inherits
+from rope_kernels.integrations.engines.plugin import FUSION
 from rope_kernels.integrations.engines.projections import (
     ENCODER_NAMES,
     HAS_EPILOGUE,
     ProjectedLinear,
-    limit_of,
+    gated,
+    is_within,
     linear,
-    plain_weight,
-    project,
 )
 from rope_kernels.integrations.engines.token_limits import token_limit
 from rope_kernels.integrations.guards import CheckedParts
-from rope_kernels.integrations.sglang import plugin
+from rope_kernels.integrations.sglang import fp8, plugin
 from rope_kernels.runtime.tracing import is_compiling
 
 GATE = "silu_and_mul"
@@ -41,18 +43,18 @@ def has_dual_gemm(module: nn.Module) -> bool:
 
 
 def fuse_linear(device: torch.device, layer: Any) -> ProjectedLinear:
-    return ProjectedLinear(layer, _weight(device, layer), _apply)
+    return ProjectedLinear(layer, _gemm(device, layer), _apply)
 
 
-def weight_for_epilogue(device: torch.device, layer: Any) -> Tensor:
-    """The weight of a layer whose result is its GEMM's and nothing more, or why it cannot take an epilogue."""
+def gemm_for_epilogue(device: torch.device, layer: Any) -> Gemm:
+    """That of a layer whose result is its GEMM's and nothing more, or why it cannot take an epilogue."""
     if "projections" not in plugin.installed:
         raise Unsupported("projections are off")
     if not inherits(layer, ColumnParallelLinear, "forward") or layer.skip_bias_add or layer.gather_output:
         raise Unsupported(f"{type(layer).__name__} does more than its GEMM")
     if get_lora().enable_lora:
         raise Unsupported("LoRA adds to its result")
-    return _weight(device, layer)
+    return _gemm(device, layer)
 
 
 def can_project(x: Any, max_tokens: int) -> bool:
@@ -64,19 +66,25 @@ class ProjectedGate:
     """Takes the place of an MLP's `DualGemm`, which is SGLang's own place for gate, up and SiLU in one launch."""
 
     def __init__(self, device: torch.device, mlp: Any) -> None:
-        gate_up = mlp.gate_up_proj
+        gate_up, self.down = mlp.gate_up_proj, mlp.down_proj
         if mlp.dual_gemm.mode is not None:
             raise Unsupported("SGLang has a fused kernel of its own for it")
-        weight = weight_for_epilogue(device, gate_up)
+        self.gemm = gemm_for_epilogue(device, gate_up)
         if not inherits(mlp.act_fn, SiluAndMul, "forward", "forward_cuda"):
             raise Unsupported("its activation is not SiluAndMul")
-        if not isinstance(mlp.down_proj.quant_method, UnquantizedLinearMethod):
-            raise Unsupported("SGLang may fuse its activation with a quantizer")
-        self.max_tokens = token_limit(weight, "gate")
-        x = start_check.noise(start_check.FEW_TOKENS, weight.shape[1], like=weight)
-        theirs = mlp.act_fn.forward_native(gate_up.forward(x)[0].float()).to(x.dtype)
-        start_check.require_same("activation", project(x, weight, gate_up.bias, GATE), theirs)
-        self.theirs, self.act_fn, self.parts = mlp.dual_gemm, mlp.act_fn, CheckedParts(mlp, "gate_up_proj", "act_fn")
+        parts = ["gate_up_proj", "act_fn"]
+        if not isinstance(self.down.quant_method, UnquantizedLinearMethod):
+            if not (inherits(self.down, RowParallelLinear, "forward") and self.down.input_is_parallel):
+                raise Unsupported("down_proj does more than its GEMM and an all-reduce")
+            _gemm(device, self.down)  # for any other, SGLang may fuse the activation with a quantizer
+            parts.append("down_proj")
+        self.max_tokens = token_limit(self.gemm, device, "gate")
+        x = self.gemm.test_input(gate_up, start_check.FEW_TOKENS)
+        ours = gated(Operand(x), self.gemm.weights(gate_up, gate_up.bias), self.max_tokens, GATE).values
+        start_check.require_same(
+            "activation", ours, mlp.act_fn.forward_native(gate_up.forward(x)[0].float()).to(x.dtype)
+        )
+        self.theirs, self.parts = mlp.dual_gemm, CheckedParts(mlp, *parts)
         setattr(gate_up, HAS_EPILOGUE, True)
         mlp.dual_gemm = self
 
@@ -84,42 +92,53 @@ class ProjectedGate:
         return getattr(vars(self).get("theirs"), name)
 
     def can_run(self, x: Any, gate_up_proj: Any) -> bool:
+        """Past the limit too, where our activation saves the down projection's quantizer and costs the host nothing."""
         if is_compiling():
             return False
-        if can_project(x, self.max_tokens) and self.parts.change() is None:
+        operand = fp8.as_operand(x, self.gemm)
+        max_tokens = self.max_tokens
+        if operand and get_is_capture_mode() and self._fp8_down():
+            max_tokens = len(operand.values)
+        if operand and can_project(operand.values, max_tokens) and self.parts.change() is None:
             return True
         passed_on["gate_up"] += 1
         return False
 
-    def __call__(self, x: Tensor, gate_up_proj: Any) -> Any:
-        try:
-            out = project(x, gate_up_proj.weight, gate_up_proj.bias, GATE)
-        except REFUSALS as refusal:
-            fall_back("gate_up", refusal)
-            return self.act_fn(gate_up_proj(x)[0])
-        served["gate_up"] += 1
-        return out
+    def __call__(self, x: Any, gate_up_proj: Any) -> Any:
+        operand, down = fp8.as_operand(x, self.gemm), self._fp8_down()
+        assert operand is not None
+        of_down: Any = (down.gemm.weights(self.down, None), down.max_tokens) if down else ()
+        hidden = gated(operand, self.gemm.weights(gate_up_proj, gate_up_proj.bias), self.max_tokens, GATE, *of_down)
+        return hidden if hidden.format else hidden.values
 
     def describe(self) -> str:
         if change := self.parts.change():
             raise Unsupported(change)
-        return f"gate, up and {GATE} in one launch up to {self.max_tokens} tokens"
+        quantizer = ", and the quantizer of down_proj" if self._fp8_down() else ""
+        return f"gate, up and {GATE} in one launch up to {self.max_tokens} tokens{quantizer}"
+
+    def _fp8_down(self) -> ProjectedLinear | None:
+        """The down projection's fusion, if it has a quantizer. Only our hook on it takes an `Operand`."""
+        fusion = self.down.__dict__.get(FUSION)
+        return fusion if fusion and fusion.gemm.x_format else None
 
 
-def _weight(device: torch.device, layer: Any) -> Tensor:
-    if type(layer.quant_method) is not UnquantizedLinearMethod:
-        raise Unsupported(f"it runs {type(layer.quant_method).__name__}")
-    if (backend := get_bf16_gemm_backend().value) not in ("auto", "torch"):
-        raise Unsupported(f"SGLang's GEMM backend is {backend}")
+def _gemm(device: torch.device, layer: Any) -> Gemm:
     if re.search(ENCODER_NAMES, getattr(layer, "prefix", "")):
         raise Unsupported("an encoder has too many tokens")
-    return plain_weight(layer, device)
+    if type(layer.quant_method) is not UnquantizedLinearMethod:
+        return fp8.find_gemm(layer, device)
+    if (backend := get_bf16_gemm_backend().value) not in ("auto", "torch"):
+        raise Unsupported(f"SGLang's GEMM backend is {backend}")
+    return plain_gemm(layer, device)
 
 
-def _apply(theirs: Callable[..., Tensor], layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-    if is_compiling() or not (max_tokens := limit_of(layer, x)):
-        return theirs(layer, x, bias)
-    return linear(x, layer.weight, bias, max_tokens)
+def _apply(theirs: Callable[..., Tensor], layer: Any, x: Any, bias: Tensor | None = None) -> Tensor:
+    fusion = None if is_compiling() else layer.__dict__.get(FUSION)
+    operand = fusion and fp8.as_operand(x, fusion.gemm)
+    if fusion and operand and (x is operand or is_within("linear", operand, fusion.max_tokens)):
+        return linear(operand, fusion.gemm.weights(layer, bias), fusion.max_tokens)
+    return theirs(layer, x, bias)
 
 
 # Each layer gets its own hook, when its model has loaded.

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from rope_kernels.integrations.engines.deferred import Deferred, normed, rotated
 from rope_kernels.integrations.engines.fallbacks import REFUSALS, fall_back, passed_on, served
+from rope_kernels.integrations.engines.gemms import Gemm, Operand
 from rope_kernels.integrations.engines.hooks import HookSet
+from rope_kernels.integrations.engines.projections import project
 from rope_kernels.integrations.engines.prologue import PrologueOps
 from rope_kernels.integrations.engines.proxy import LayerProxy
 from rope_kernels.integrations.sglang.pool import write_target
@@ -20,11 +22,12 @@ from rope_kernels.integrations.sglang.releases import BACKENDS
 
 @dataclass(frozen=True)
 class Prologue:
-    """One layer's ops, with its attention and its QKV projection."""
+    """One layer's ops, with its attention and its QKV projection, whose `gemm` is None if we do not serve it."""
 
     ops: PrologueOps
     attn: Any
     qkv_proj: Any
+    gemm: Gemm | None
 
     def attend(
         self,
@@ -71,10 +74,11 @@ class Prologue:
         return attn.forward(*self.run_layers(q, k, query, key), value, batch, save_kv_cache, **kwargs)
 
     def project(self, q: Deferred, k: Deferred, target: dict[str, Tensor]) -> Tensor:
-        x, weight, bias = q.source, self.qkv_proj.weight, self.qkv_proj.bias
+        assert self.gemm is not None
+        x, weights = q.source, self.gemm.weights(self.qkv_proj, self.qkv_proj.bias)
         tensors, query = _arguments(q, k), x.new_empty(x.shape[0], self.attn.tp_q_head_num * self.attn.head_dim)
-        op = self.ops.projection(tensors["cos_sin"], tensors["q_weight"], x.shape[1], bias is not None)
-        op.execute(x, weight, bias=bias, q_out=query, **tensors, **target)
+        then = self.ops.fused(tensors["cos_sin"], tensors["q_weight"], True)
+        project(Operand(x), weights, then, q_out=query, **tensors, **target)
         return query
 
     def launch(

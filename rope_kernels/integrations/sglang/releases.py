@@ -17,6 +17,7 @@ RELEASES = Releases(
         f"{_KERNELS}.quantization.per_token_group_quant.per_token_group_quant": "11a73300",
         f"{_KERNELS}.quantization.per_token_group_quant._allocate_outputs": "c4f78c5b",
         f"{_LAYERS}.attention.fused_set_kv_buffer.enable_fused_set_kv_buffer": "4bfc5223",
+        f"{_LAYERS}.layernorm.RMSNorm.forward_cuda": "07b36c9e",
         f"{_LAYERS}.qk_norm.apply_qk_norm_rope": "b00fcfba",
         f"{_LAYERS}.radix_attention.RadixAttention.forward": "d1ef55a4",
         f"{_LAYERS}.rotary_embedding.mrope.MRotaryEmbedding.forward_triton": "3e0c20fd",
@@ -46,6 +47,10 @@ RELEASES = Releases(
 
 # At decode they read K and V from the pool alone.
 BACKENDS = ("FlashAttentionBackend", "FlashInferAttnBackend", "TritonAttnBackend")
+# The methods and schemes of FP8 layers, the flags with which they repack a weight, and the block GEMM that takes codes.
+FP8_METHODS = ("Fp8LinearMethod", "CompressedTensorsW8A8Fp8")
+OTHER_FP8_KERNELS = ("use_marlin", "use_mxfp8", "block_fp8_as_mxfp8")
+FP8_BLOCK_GEMM = "deepgemm_w8a8_block_fp8_linear_with_fallback"
 # A layer that sets one of these has a fused kernel of SGLang's, which reads the QKV projection's result.
 OWN_KERNELS = (
     "use_fused_qk_norm_mrope", "use_fused_qk_norm_rope", "use_fused_qk_norm_rope_cpu", "use_jit_qk_norm_rope",

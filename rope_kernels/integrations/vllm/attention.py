@@ -19,7 +19,7 @@ from rope_kernels.integrations.engines.proxy import FusedLayer, LayerProxy, Vari
 from rope_kernels.integrations.engines.token_limits import gpu_bound_tokens, token_limit
 from rope_kernels.integrations.vllm import linears, transformers_backend
 from rope_kernels.integrations.vllm.attention_check import require_same_attention
-from rope_kernels.integrations.vllm.compile_ranges import has_pass
+from rope_kernels.integrations.vllm.compile_ranges import our_pass
 from rope_kernels.integrations.vllm.dry_run import dry_run
 from rope_kernels.integrations.vllm.prologue import FP8_CACHES, PLAIN_CACHES, Prologue, attend
 from rope_kernels.integrations.vllm.releases import BACKENDS
@@ -54,10 +54,11 @@ def fuse(config: Any, model: nn.Module, layer: Any) -> FusedLayer:
     try:
         if qkv_name is None:
             raise Unsupported("it has none in one piece")
-        max_tokens = token_limit(linears.weight_for_epilogue(config, getattr(layer, qkv_name)), "prologue")
+        gemm = linears.gemm_for_epilogue(config, getattr(layer, qkv_name))
+        max_tokens = token_limit(gemm, getattr(layer, qkv_name).weight.device, "prologue")
         variants.append(_variant(layer, steps, rotation, qkv_name, max_tokens))
     except Unsupported as refusal:
-        unprojected, max_tokens = refusal, 0
+        unprojected, gemm, max_tokens = refusal, None, 0
     # This one also serves when the projection is later replaced or gets a hook. transformers' code branches on the
     # shapes of Q and V, which a dry run knows only if they are deferred from the start.
     try:
@@ -70,13 +71,13 @@ def fuse(config: Any, model: nn.Module, layer: Any) -> FusedLayer:
     ops = _ops(config, layer.attn, steps, is_neox)
     out_features = (layer.attn.num_heads + 2 * layer.attn.num_kv_heads) * layer.attn.head_size
     gpu_bound = gpu_bound_tokens(linears.input_width(layer) * out_features)
-    parts, traces_both = (steps.q_norm, steps.k_norm, steps.v_norm, steps.rope), has_pass(config.compilation_config)
-    layer.attn.rope_kernels_prologue = Prologue(ops, *parts, is_neox, gpu_bound, traces_both)
+    parts = steps.q_norm, steps.k_norm, steps.v_norm, steps.rope
+    layer.attn.rope_kernels_prologue = Prologue(ops, gemm, *parts, is_neox, our_pass(config) is not None)
     host_bound = range(max_tokens + 1, gpu_bound)
     fusion = (transformers_backend.FusedAttention if rotation else FusedLayer)(layer, variants, host_bound)
     if rotation:
         rotation.install(fusion)
-    require_same_attention(config, fusion, steps.rope, rotation)
+    require_same_attention(config, fusion, getattr(layer, qkv_name) if gemm and qkv_name else None, rotation)
     if qkv_name and not unprojected:
         setattr(getattr(layer, qkv_name), HAS_EPILOGUE, True)
     return fusion.install()

@@ -28,24 +28,32 @@ class _ReachedBackend(Exception):
     """Ends a run, with the Q that the backend was given."""
 
 
-def require_same_attention(config: Any, fusion: FusedLayer, rope: Any, rotation: Any) -> None:
+def require_same_attention(config: Any, fusion: FusedLayer, projected: Any, rotation: Any) -> None:
+    """`projected` is the QKV projection, if it is part of our launch."""
     layer: Any = fusion.layer
+    prologue = layer.attn.rope_kernels_prologue
     like = torch.empty(0, dtype=layer.attn.dtype, device=config.device_config.device)
     # A part that has a hook already is not ours to call.
     for variant in (each for each in fusion.variants if each.parts.change() is None):
         for tokens in (start_check.FEW_TOKENS, start_check.MANY_TOKENS):
-            arguments = _arguments(fusion, rope, rotation, tokens, like)
+            if projected:
+                hidden = prologue.gemm.test_input(projected, tokens)
+            else:
+                hidden = start_check.noise(tokens, input_width(layer), like=like)
+            arguments, run = (
+                _arguments(fusion, prologue.rope, rotation, hidden),
+                partial(_run, layer, projected, hidden),
+            )
             try:
-                theirs = _run(layer, tokens, like, partial(fusion.function, layer, **arguments))
+                theirs = run(partial(fusion.function, layer, **arguments))
             except Exception as error:
                 raise EngineChanged(f"vLLM's own code for it raised {error!r} in our check") from error
-            ours = _run(layer, tokens, like, partial(fusion.run, variant.proxy, **arguments))
+            ours = run(partial(fusion.run, variant.proxy, **arguments))
             for name, *pair in zip(("Q", "K", "V"), ours, theirs, strict=True):
                 start_check.require_same(name, *pair)
 
 
-def _arguments(fusion: FusedLayer, rope: Any, rotation: Any, tokens: int, like: Tensor) -> dict[str, Any]:
-    hidden = start_check.noise(tokens, input_width(fusion.layer), like=like)
+def _arguments(fusion: FusedLayer, rope: Any, rotation: Any, hidden: Tensor) -> dict[str, Any]:
     parameters = list(inspect.signature(fusion.function).parameters.values())[1:]
     required = [
         each.name for each in parameters if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD
@@ -53,13 +61,13 @@ def _arguments(fusion: FusedLayer, rope: Any, rotation: Any, tokens: int, like: 
     if rotation:
         return dict.fromkeys(required) | {required[0]: hidden[None], **rotation.sample_arguments(hidden[None])}
     rows, axes = 1 if rope is None else len(rope.cos_sin_cache), 3 if getattr(rope, "mrope_section", None) else 1
-    positions = start_check.positions(tokens, rows, axes, like.device)
+    positions = start_check.positions(len(hidden), rows, axes, hidden.device)
     return {name: positions if "position" in name else hidden for name in required}
 
 
-def _run(layer: Any, tokens: int, like: Tensor, forward: Any) -> list[Tensor]:
+def _run(layer: Any, projected: Any, like: Tensor, forward: Any) -> list[Tensor]:
     """Q, and the K and V of a small cache. The last token is padding."""
-    attn = layer.attn
+    attn, tokens = layer.attn, len(like)
     shape = tokens, attn.num_kv_heads, PAGE_SIZE, 2 * attn.head_size
     cache = like.new_zeros(shape, dtype=attn.kv_cache_torch_dtype)
     slots = torch.tensor([*range(1, 7 * (tokens - 1), 7), -1], device=like.device)
@@ -70,9 +78,9 @@ def _run(layer: Any, tokens: int, like: Tensor, forward: Any) -> list[Tensor]:
         stack.enter_context(override_forward_context(context))
         stack.enter_context(mock.patch.object(attn, "kv_cache", cache))
         stack.enter_context(mock.patch.object(attn.impl, "forward", _stop))
-        # A quantized GEMM is the same both ways, and may need what vLLM has yet to set up.
+        # Any other quantized GEMM is the same both ways, and may need what vLLM has yet to set up.
         for part in filter(is_linear, layer.children()):
-            if not isinstance(part.quant_method, UnquantizedLinearMethod):
+            if part is not projected and not isinstance(part.quant_method, UnquantizedLinearMethod):
                 stack.enter_context(mock.patch.object(part.quant_method, "apply", partial(_noise, like)))
         try:
             forward()

@@ -1,89 +1,95 @@
 """Has vLLM compile a graph of its own for the batches that no CUDA graph replays, with its own code back in place.
 
-There each op of ours costs the host a trip through Python, which only a long prefill hides.
+There each op of ours costs the host a trip through Python, which only a long prefill hides. A traced layer runs both
+ways, and the pass here keeps one.
 
-| Tokens | Linears | Norm, RoPE and KV write |
+| Tokens | 16-bit linears | The prologue, and FP8 linears with their quantizers |
 |---|---|---|
 | Up to the widest CUDA graph | Our ops | Ours |
 | Until the GPU hides the host | vLLM's | vLLM's |
 | Above | vLLM's | Ours |
 """
 
-from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
-from torch.nn import functional
 from vllm.compilation.passes.inductor_pass import InductorPass, get_pass_context
 from vllm.config import CompilationMode, CUDAGraphMode
+from vllm.utils.torch_utils import direct_register_custom_op
 
+import rope_kernels as rk
 from rope_kernels.integrations.engines.plugin import FUSION
-from rope_kernels.integrations.engines.token_limits import HIGHEST_LIMIT
-from rope_kernels.torch_private import CallFunctionVarArgs
+from rope_kernels.integrations.engines.token_limits import HIGHEST_LIMIT, gpu_bound_tokens
+from rope_kernels.integrations.vllm.norm_pass import CheckedNorm, NormPass
 
 # It runs before vLLM's own passes, some of which look for a GEMM.
 PASS_KEY = "post_grad_custom_pre_pass"
-LINEARS = ("vllm.rope_kernels_linear.default", "vllm.rope_kernels_gated_linear.default")
-EITHER = "vllm.rope_kernels_either.default"
-ACTIVATIONS = {
-    "silu_and_mul": functional.silu,
-    "gelu_and_mul": functional.gelu,
-    "gelu_tanh_and_mul": partial(functional.gelu, approximate="tanh"),
-}
 
 
 def add_pass(config: Any) -> None:
     """Add our pass, unless the user has one there. Call it before the model is built, which copies the options."""
-    if config.mode == CompilationMode.VLLM_COMPILE and config.backend == "inductor":  # nothing else has ranges
-        replays_prefills = config.cudagraph_mode.mixed_mode() != CUDAGraphMode.NONE
-        replayed = config.max_cudagraph_capture_size if replays_prefills else 0
-        config.inductor_compile_config.setdefault(PASS_KEY, ChooseByRange(replayed))
+    compilation = config.compilation_config
+    if compilation.mode == CompilationMode.VLLM_COMPILE and compilation.backend == "inductor":  # no other has ranges
+        compilation.inductor_compile_config.setdefault(PASS_KEY, ChooseByRange(config))
 
 
-def has_pass(config: Any) -> bool:
-    return isinstance(config.inductor_compile_config.get(PASS_KEY), ChooseByRange)
+def our_pass(config: Any) -> "ChooseByRange | None":
+    found = config.compilation_config.inductor_compile_config.get(PASS_KEY)
+    return found if isinstance(found, ChooseByRange) else None
+
+
+def fuses_communication(config: Any) -> bool:
+    """Whether vLLM's passes join an all-reduce with the norm, the quantizer or the GEMM beside it."""
+    passes = config.compilation_config.pass_config
+    return config.parallel_config.tensor_parallel_size > 1 and bool(passes.fuse_allreduce_rms or passes.enable_sp)
 
 
 def split_range(config: Any, model: nn.Module) -> None:
     """Split vLLM's compile range where our graphs would differ, and only there: each takes time to compile."""
-    if not (has_pass(config) and any(hasattr(module, FUSION) for module in model.modules())):
-        return
-    replayed = max(config.inductor_compile_config[PASS_KEY].replayed, HIGHEST_LIMIT)
-    prologues = filter(None, (vars(module).get("rope_kernels_prologue") for module in model.modules()))
-    host_bound = max([replayed, *(prologue.gpu_bound_tokens - 1 for prologue in prologues)])
-    ends = config.compile_ranges_endpoints
-    config.compile_ranges_endpoints = sorted({*ends, *(end for end in (replayed, host_bound) if end < max(ends))})
+    if (chooser := our_pass(config)) and any(hasattr(module, FUSION) for module in model.modules()):
+        ends = config.compilation_config.compile_ranges_endpoints
+        own = [end for end in (chooser.replayed, chooser.host_bound) if end < max(ends)]
+        config.compilation_config.compile_ranges_endpoints = sorted({*ends, *own})
 
 
 class ChooseByRange(InductorPass):  # type: ignore[misc]
-    """Picks our code or vLLM's for a compile range. CUDA graphs replay batches of up to `replayed` tokens."""
+    """Picks our code or vLLM's for a compile range.
 
-    def __init__(self, replayed: int) -> None:
-        self.replayed = replayed
+    Attributes:
+        replayed: The most tokens that CUDA graphs replay, or that a projection takes.
+        host_bound: The most at which the host holds up a step that they do not replay.
+        norms: The kinds that have passed their check at start-up.
+    """
+
+    def __init__(self, config: Any) -> None:
+        compilation, model, parallel = config.compilation_config, config.model_config, config.parallel_config
+        replays_prefills = compilation.cudagraph_mode.mixed_mode() != CUDAGraphMode.NONE
+        self.replayed = max(compilation.max_cudagraph_capture_size if replays_prefills else 0, HIGHEST_LIMIT)
+        heads = model.get_num_attention_heads(parallel) + 2 * model.get_num_kv_heads(parallel)
+        qkv_weights = max(1, model.get_hidden_size() * heads * model.get_head_size())
+        self.host_bound = max(self.replayed, gpu_bound_tokens(qkv_weights) - 1)
+        self.has_graphs = compilation.cudagraph_mode != CUDAGraphMode.NONE
+        self.fuses_communication = fuses_communication(config)
+        self.norms: list[CheckedNorm] = []
 
     def uuid(self) -> str:
-        return f"{super().uuid()}-{self.replayed}"
+        return str(self.hash_source(self, NormPass, rk.__version__, repr(vars(self))))
 
     def __call__(self, graph: fx.Graph) -> None:
         fewest_tokens = get_pass_context().compile_range.start
-        for node in list(graph.nodes):
-            if str(node.target) in LINEARS:
-                x, weight, bias, max_tokens, *gate = node.args
-                if fewest_tokens > max_tokens:
-                    match: Any = CallFunctionVarArgs(node.target).match(node)
-                    match.replace_by_example(partial(in_torch, *gate or [None]), [x, weight, bias])
-            elif str(node.target) == EITHER:
-                ours, theirs, max_tokens, gpu_bound_tokens = node.args
-                is_host_bound = max(self.replayed, max_tokens) < fewest_tokens < gpu_bound_tokens
-                node.replace_all_uses_with(theirs if is_host_bound else ours)
-                graph.erase_node(node)
+        is_short, is_long = fewest_tokens <= self.replayed, fewest_tokens > self.host_bound
+        for node in graph.find_nodes(op="call_function", target=torch.ops.vllm.rope_kernels_either.default):
+            ours, theirs, gains_in_prefills = node.args
+            node.replace_all_uses_with(ours if is_short or (is_long and gains_in_prefills) else theirs)
+            graph.erase_node(node)
         graph.eliminate_dead_code()
+        NormPass(graph, self.norms, is_short and self.has_graphs, self.fuses_communication).run()
 
 
-def in_torch(gate: str | None, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    product = functional.linear(x, weight, bias)
-    if gate is None:
-        return product
-    gates, ups = product.chunk(2, -1)
-    result: Tensor = ACTIVATIONS[gate](gates) * ups  # type: ignore[operator]
-    return result
+def _either(ours: Tensor, theirs: Tensor, gains_in_prefills: bool) -> Tensor:
+    """Marks two ways to one result, for the pass to choose from."""
+    return ours.clone()
+
+
+direct_register_custom_op("rope_kernels_either", _either, fake_impl=lambda ours, *_: torch.empty_like(ours))

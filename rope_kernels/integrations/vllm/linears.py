@@ -3,20 +3,40 @@
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from vllm.config import CompilationMode
 from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase, UnquantizedLinearMethod
 
 from rope_kernels.integrations.engines.deferred import multiplied
 from rope_kernels.integrations.engines.fallbacks import Unsupported
+from rope_kernels.integrations.engines.gemms import Gemm, Operand, plain_gemm
 from rope_kernels.integrations.engines.hooks import inherits
-from rope_kernels.integrations.engines.projections import ENCODER_NAMES, ProjectedLinear, limit_of, linear, plain_weight
+from rope_kernels.integrations.engines.plugin import FUSION
+from rope_kernels.integrations.engines.projections import ENCODER_NAMES, ProjectedLinear, is_within, linear
 from rope_kernels.integrations.engines.proxy import LayerProxy
-from rope_kernels.integrations.vllm import plugin
+from rope_kernels.integrations.vllm import fp8, plugin
+from rope_kernels.integrations.vllm.compile_ranges import fuses_communication, our_pass
 from rope_kernels.integrations.vllm.releases import PLAIN_GEMMS
+
+
+class Tracing(NamedTuple):
+    """How a layer is traced.
+
+    Attributes:
+        runs_both: vLLM's way is traced too, and `compile_ranges` keeps one in each graph.
+        gains_in_prefills: Ours is the one for long prefills, since it has the faster quantizers.
+    """
+
+    runs_both: bool
+    gains_in_prefills: bool
+
+    @classmethod
+    def of(cls, config: Any, gemm: Gemm) -> "Tracing":
+        return cls(our_pass(config) is not None, gemm.x_format is not None and not fuses_communication(config))
 
 
 def is_linear(module: Any) -> bool:
@@ -31,11 +51,27 @@ def input_width(layer: Any) -> int:
 
 
 def fuse(config: Any, layer: Any) -> ProjectedLinear:
-    return ProjectedLinear(layer, _weight(config, layer), _apply)
+    gemm = find_gemm(config, layer)
+    return ProjectedLinear(layer, gemm, partial(_apply, Tracing.of(config, gemm)))
 
 
-def weight_for_epilogue(config: Any, layer: Any) -> Tensor:
-    """The weight of a layer whose result is its GEMM's and nothing more, or why it cannot take an epilogue."""
+def find_gemm(config: Any, layer: Any) -> Gemm:
+    """The layer's, or why a projection cannot serve it."""
+    method, device = layer.quant_method, config.device_config.device
+    if re.search(ENCODER_NAMES, layer.prefix):
+        raise Unsupported("an encoder has too many tokens")
+    if type(method) is not UnquantizedLinearMethod:
+        gemm = fp8.find_gemm(layer, device)
+        if config.compilation_config.mode != CompilationMode.NONE and not our_pass(config):
+            raise Unsupported("without our pass, its quantizer would not be joined to the norm")
+        return gemm
+    if getattr(method._gemm_impl, "__name__", None) not in PLAIN_GEMMS or getattr(layer, "use_skinny_gemm", False):
+        raise Unsupported("vLLM has a GEMM of its own for it")
+    return plain_gemm(layer, device)
+
+
+def gemm_for_epilogue(config: Any, layer: Any) -> Gemm:
+    """That of a layer whose result is its GEMM's and nothing more, or why it cannot take an epilogue."""
     if "projections" not in plugin.installed:
         raise Unsupported("projections are off")
     if not inherits(layer, ColumnParallelLinear, "forward") or layer.skip_bias_add:
@@ -44,7 +80,7 @@ def weight_for_epilogue(config: Any, layer: Any) -> Tensor:
         raise Unsupported("its result is gathered from all ranks")
     if config.lora_config:
         raise Unsupported("LoRA adds to its result")
-    return _weight(config, layer)
+    return find_gemm(config, layer)
 
 
 def deferring(layer: Any) -> LayerProxy:
@@ -52,27 +88,23 @@ def deferring(layer: Any) -> LayerProxy:
     return LayerProxy(layer, {"forward": partial(_defer, sum(layer.output_partition_sizes), layer.return_bias)})
 
 
-def _weight(config: Any, layer: Any) -> Tensor:
-    method = layer.quant_method
-    if type(method) is not UnquantizedLinearMethod:
-        raise Unsupported(f"it runs {type(method).__name__}")
-    if getattr(method._gemm_impl, "__name__", None) not in PLAIN_GEMMS or getattr(layer, "use_skinny_gemm", False):
-        raise Unsupported("vLLM has a GEMM of its own for it")
-    if re.search(ENCODER_NAMES, layer.prefix):
-        raise Unsupported("an encoder has too many tokens")
-    return plain_weight(layer, config.device_config.device)
-
-
 def _defer(out_features: int, returns_bias: bool, x: Tensor) -> Any:
     product = multiplied(x, out_features)
     return (product, None) if returns_bias else product
 
 
-def _apply(theirs: Callable[..., Tensor], layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-    if not (max_tokens := limit_of(layer, x)):
+def _apply(
+    tracing: Tracing, theirs: Callable[..., Tensor], layer: Any, x: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    fusion = layer.__dict__.get(FUSION)  # layers that are not served can share a method with others
+    if fusion is None or not isinstance(x, Tensor) or x.ndim != 2:
         return theirs(layer, x, bias)
     if is_dynamo_compiling():
-        result: Tensor = torch.ops.vllm.rope_kernels_linear(x, layer.weight, bias, max_tokens)
-        return result
+        out: Tensor = torch.ops.vllm.rope_kernels_linear(x, None, *fusion.gemm.weights(layer, bias), fusion.max_tokens)
+        if tracing.runs_both:
+            out = torch.ops.vllm.rope_kernels_either(out, theirs(layer, x, bias), tracing.gains_in_prefills)
+        return out
     # An eager call skips the dispatcher, which would cost the host as much again.
-    return linear(x, layer.weight, bias, max_tokens)
+    if is_within("linear", operand := Operand(x), fusion.max_tokens):
+        return linear(operand, fusion.gemm.weights(layer, bias), fusion.max_tokens)
+    return theirs(layer, x, bias)

@@ -10,14 +10,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.utils.torch_utils import LayerNameType, _encode_layer_name, _resolve_layer_name, direct_register_custom_op
 
 from rope_kernels.integrations.engines.deferred import Deferred
-from rope_kernels.integrations.engines.fallbacks import REFUSALS, fall_back, passed_on, served
+from rope_kernels.integrations.engines.fallbacks import REFUSALS, fall_back, served
+from rope_kernels.integrations.engines.gemms import Gemm, Weights
 from rope_kernels.integrations.engines.hooks import HookSet
+from rope_kernels.integrations.engines.projections import engines_product, is_within, multiply, try_to_project
 from rope_kernels.integrations.engines.prologue import PrologueOps
 from rope_kernels.runtime.tracing import is_compiling
 
@@ -30,16 +31,17 @@ class Prologue:
     """What an `Attention` keeps as `rope_kernels_prologue`: our ops, and the layers that they stand for, or `None`.
 
     Attributes:
+        gemm: That of the QKV projection, if it is part of our launch.
         traces_both: A traced call runs those layers too, and `compile_ranges` keeps one way in each graph.
     """
 
     ops: PrologueOps
+    gemm: Gemm | None
     q_norm: Any
     k_norm: Any
     v_norm: Any
     rope: Any
     is_neox: bool
-    gpu_bound_tokens: int
     traces_both: bool
 
 
@@ -50,7 +52,7 @@ def attend(
 
     Weights and the table enter a traced graph here, since vLLM may replace them.
     """
-    x = q.source
+    x, prologue = q.source, attn.rope_kernels_prologue
     launch: Any
     if q.columns is None:
         inputs: list[Any] = [x.reshape(-1, attn.num_heads, attn.head_size)]
@@ -58,7 +60,8 @@ def attend(
         inputs += [each.reshape(-1, attn.num_kv_heads, attn.head_size) for each in (k.source, value)]
         op, launch = torch.ops.vllm.rope_kernels_norm_rope_cache, _norm_rope_cache
     else:
-        inputs = [x if x.dim() == 2 else x.reshape(-1, x.shape[-1]), qkv_proj.weight, qkv_proj.bias, max_tokens]
+        rows = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
+        inputs = [rows, None, *prologue.gemm.weights(qkv_proj, qkv_proj.bias), max_tokens]
         op, launch = torch.ops.vllm.rope_kernels_qkv, _qkv
     q_dtype = x.dtype if attn.query_quant is None else torch.float8_e4m3fn
     q_out = x.new_empty((inputs[0].shape[0], attn.num_heads * attn.head_size), dtype=q_dtype)
@@ -67,11 +70,13 @@ def attend(
     # Attention reads q_out, so it runs second. An eager call skips the dispatcher, for the host's sake.
     if is_compiling():
         op(*inputs, q_out, *weights, q.positions, table, _encode_layer_name(attn.layer_name))
-        if (prologue := attn.rope_kernels_prologue).traces_both:
-            query, key, value = inputs if q.columns is None else _split(attn, functional.linear(*inputs[:3]))
+        if prologue.traces_both:
+            query, key, value = (
+                inputs if q.columns is None else _split(attn, engines_product(qkv_proj, rows, qkv_proj.bias))
+            )
             theirs, key, value = _run_layers(attn, query, key, value, q.norm is not None, q.positions, table)
             torch.ops.vllm.rope_kernels_write_cache(theirs, key, value, _encode_layer_name(attn.layer_name))
-            q_out = torch.ops.vllm.rope_kernels_either(q_out, theirs, max_tokens, prologue.gpu_bound_tokens)
+            q_out = torch.ops.vllm.rope_kernels_either(q_out, theirs, True)
     else:
         launch(*inputs, q_out, *weights, q.positions, table, attn.layer_name)
     result: Tensor = attn.forward(q_out, None, None, output_shape, output_dtype or x.dtype)
@@ -80,8 +85,12 @@ def attend(
 
 def _qkv(
     x: Tensor,
+    x_scale: Tensor | None,
+    gemm: str,
     weight: Tensor,
     bias: Tensor | None,
+    weight_scale: Tensor | None,
+    input_scale: Tensor | None,
     max_tokens: int,
     q_out: Tensor,
     q_weight: Tensor | None,
@@ -92,18 +101,13 @@ def _qkv(
 ) -> None:
     attn, cache, slots = _context(layer_name)
     tensors = _arguments(attn, cache, slots, q_out, q_weight, k_weight, positions, table)
-    if slots is None or x.shape[0] > max_tokens:
-        passed_on["qkv"] += 1
-    else:
-        try:
-            op = attn.rope_kernels_prologue.ops.projection(table, q_weight, weight.shape[1], bias is not None)
-            op.execute(x, weight, bias=bias, **tensors)
-        except REFUSALS as refusal:
-            fall_back("qkv", refusal)
-        else:
-            served["qkv"] += 1
+    weights = Weights(gemm, weight, bias, weight_scale, input_scale)
+    operand = weights.operand(x, x_scale)
+    if is_within("qkv", operand, -1 if slots is None else max_tokens):
+        then = attn.rope_kernels_prologue.ops.fused(table, q_weight, True)
+        if try_to_project("qkv", operand, weights, then, **tensors):
             return
-    _launch(attn, *_split(attn, functional.linear(x, weight, bias)), tensors)
+    _launch(attn, *_split(attn, multiply(operand, weights)), tensors)
 
 
 def _norm_rope_cache(
@@ -126,11 +130,6 @@ def _write_cache(q: Tensor, k: Tensor, v: Tensor, layer_name: LayerNameType) -> 
     attn, cache, slots = _context(layer_name)
     if slots is not None:
         attn.impl.do_kv_cache_update(attn, k, v, cache, slots)
-
-
-def _either(ours: Tensor, theirs: Tensor, max_tokens: int, gpu_bound_tokens: int) -> Tensor:
-    """Marks two ways to one result, for `compile_ranges` to choose from."""
-    return ours.clone()
 
 
 def _split(attn: Any, product: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -203,7 +202,6 @@ def _run_layers(
 direct_register_custom_op("rope_kernels_qkv", _qkv, ["q_out"], lambda *_: None)
 direct_register_custom_op("rope_kernels_norm_rope_cache", _norm_rope_cache, ["q_out"], lambda *_: None)
 direct_register_custom_op("rope_kernels_write_cache", _write_cache, ["q"], lambda *_: None)
-direct_register_custom_op("rope_kernels_either", _either, fake_impl=lambda ours, *_: torch.empty_like(ours))
 
 # Each layer gets its own hook, when its model has loaded.
 HOOKS = HookSet({})

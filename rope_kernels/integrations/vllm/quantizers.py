@@ -9,9 +9,8 @@ import rope_kernels as rk
 from rope_kernels.integrations.engines.calls import activate_quantized
 from rope_kernels.integrations.engines.fallbacks import Unsupported
 from rope_kernels.integrations.engines.hooks import HookSet, Swap
+from rope_kernels.integrations.vllm.fp8 import FLOOR
 
-# vLLM keeps the scale of a dense MLP's group at 1 / (448 · 512) or more.
-DENSE_FLOOR = 1 / 512
 STATIC = rk.StaticFP8()
 
 _fp8 = cache(rk.FP8)
@@ -29,7 +28,7 @@ def silu_and_mul_per_block_quant(
 ) -> None:
     if scale_ub is not None:
         raise Unsupported("no format has an upper bound on its scales")
-    quantize = _fp8(group, floor=DENSE_FLOOR, layout="columns" if transposed else "rows")
+    quantize = _fp8(group, floor=FLOOR, layout="columns" if transposed else "rows")
     activate_quantized("silu_and_mul", quantize, input, out, scales)
 
 

@@ -38,6 +38,10 @@ def _fusers(config: Any, model: Any) -> Iterator[Fuser]:
 
         yield Fuser(mlp.is_gated_mlp, partial(mlp.fuse, config))
         yield Fuser(linears.is_linear, partial(linears.fuse, config))
+    if "norms" in plugin.installed:
+        from rope_kernels.integrations.vllm import norms
+
+        yield Fuser(partial(norms.is_residual_norm, config), partial(norms.fuse, config))
 
 
 def _visit_models(get_model_loader: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -49,11 +53,11 @@ def _visit_models(get_model_loader: Callable[..., Any], *args: Any, **kwargs: An
 def _load_and_visit(load_model: Callable[..., Any], vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
     from rope_kernels.integrations.vllm import compile_ranges  # only a worker needs Inductor
 
-    compile_ranges.add_pass(vllm_config.compilation_config)
+    compile_ranges.add_pass(vllm_config)
     model = load_model(vllm_config, *args, **kwargs)
     pinned_by = "VLLM_BATCH_INVARIANT" if envs.VLLM_BATCH_INVARIANT else None
     _logger.info_once("%s", plugin.visit(model, _fusers(vllm_config, model), pinned_by))
-    compile_ranges.split_range(vllm_config.compilation_config, model)
+    compile_ranges.split_range(vllm_config, model)
     eager_steps.spare_the_host(vllm_config.compilation_config, model)
     # vLLM trusts whatever it finds in a folder that the user names.
     if folder := vllm_config.compilation_config.cache_dir:

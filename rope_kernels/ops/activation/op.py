@@ -13,7 +13,7 @@ from rope_kernels.ops.activation.formulas import ACTIVATIONS
 from rope_kernels.ops.activation.language import Formula
 from rope_kernels.ops.activation.spec import ActivationSpec
 from rope_kernels.quantization import layouts
-from rope_kernels.quantization.formats import Format, checked_format
+from rope_kernels.quantization.formats import Format, checked_format, has_byte_option
 from rope_kernels.quantization.tensors import codes_spec, scale_specs
 from rope_kernels.runtime.devices import Stream
 from rope_kernels.runtime.forward import Forward
@@ -21,6 +21,10 @@ from rope_kernels.runtime.forward import Forward
 MAX_WIDTH = 2**30
 # The bits of a mode: the call has `up`, and it chooses bytes for its scales.
 SEPARATE, AS_BYTES = 1, 2
+
+
+def modes_within(bits: int) -> list[int]:
+    return [mode for mode in range(bits + 1) if mode & bits == mode]
 
 
 class ActivationForward(Forward):
@@ -134,9 +138,7 @@ class ActivationForward(Forward):
         return {"name": self._custom or self._name}
 
     def _modes(self) -> list[int]:
-        has_byte_option = bool(self._quantize and self._quantize._quantizer().has_byte_option)
-        allowed = SEPARATE * (self._formula().gating != "plain") | AS_BYTES * has_byte_option
-        return [mode for mode in range(allowed + 1) if mode & allowed == mode]
+        return modes_within(SEPARATE * (self._formula().gating != "plain") | AS_BYTES * has_byte_option(self._quantize))
 
     def _mode(self, given: Mapping[str, Any]) -> int:
         """Of those that the op has, so that the checks name a tensor that it does not take."""

@@ -39,6 +39,7 @@ class NormKernel(Kernel):
         # Find the work, and set up while the previous kernel still runs.
         x, weight, out = places(row(arguments.x)), places(arguments.weight.address), row(arguments.out)
         residual = places(row(arguments.residual)) if spec.has_residual else []
+        sums = places(row(arguments.residual_out)) if spec.has_residual_out else residual
         for address, exists in weight + (residual or x):
             prefetch(address, all_of(exists, thread.prefetches))
         self.pdl.wait(x[0][0], out)
@@ -49,7 +50,7 @@ class NormKernel(Kernel):
         self.pdl.trigger()
 
         # Add the residual, round, and store it.
-        for vector, other, (address, exists) in zip(values, residuals, residual, strict=False):
+        for vector, other, (address, exists) in zip(values, residuals, sums, strict=False):
             round_into(vector, list(map(add, floats(vector), floats(other))))
             store(address, vector, spec.access, exists)
 

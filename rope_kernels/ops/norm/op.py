@@ -12,7 +12,7 @@ from rope_kernels.dtypes import STORAGE_TYPES
 from rope_kernels.ops.fused.reference import rms_norm
 from rope_kernels.ops.norm.spec import MAX_WIDTH, NormSpec
 from rope_kernels.quantization import layouts
-from rope_kernels.quantization.formats import Format, checked_format
+from rope_kernels.quantization.formats import Format, checked_format, has_byte_option
 from rope_kernels.quantization.reference import quantize_into
 from rope_kernels.quantization.tensors import codes_spec, scale_specs
 from rope_kernels.runtime.devices import Stream
@@ -31,6 +31,7 @@ class NormForward(Forward):
         eps: Added to the mean of the squares.
         weight_offset: Added to the weight. Gemma's is 1.
         residual: `execute` takes a residual.
+        residual_out: With `residual`, `execute` takes a tensor of its own for r, and only reads the residual.
         quantize: A `Format`. The outputs are then its codes and scales of y.
         dtype: See `Forward`.
         alignment: See `Forward`.
@@ -54,6 +55,7 @@ class NormForward(Forward):
         eps: float = 1e-6,
         weight_offset: float = 0.0,
         residual: bool = False,
+        residual_out: bool = False,
         quantize: Format | None = None,
         dtype: torch.dtype = torch.bfloat16,
         alignment: int = 16,
@@ -62,7 +64,9 @@ class NormForward(Forward):
         super().__init__(dtype=dtype, alignment=alignment, pdl=pdl)
         self._width = integer("width", width, maximum=MAX_WIDTH)
         self._eps, self._weight_offset = not_negative("eps", eps), finite("weight_offset", weight_offset)
-        self._residual = flag("residual", residual)
+        self._residual, self._residual_out = flag("residual", residual), flag("residual_out", residual_out)
+        if residual_out and not residual:
+            raise ValueError("residual_out must be False when residual is, got True")
         self._quantize = checked_format(quantize, "width", self._width)
 
     def execute(
@@ -72,6 +76,7 @@ class NormForward(Forward):
         weight: Tensor,
         out: Tensor,
         residual: Tensor | None = None,
+        residual_out: Tensor | None = None,
         scales_out: Tensor | None = None,
         scale: Tensor | None = None,
         stream: Stream = None,
@@ -83,16 +88,20 @@ class NormForward(Forward):
             weight: `[width]`, in `dtype`.
             out: Like `x`, or with `quantize` the codes. It is exactly `x`, or shares no element with another argument.
             residual: With that option, like `x`, and sharing no element with another argument. It is read, and gets r.
+            residual_out: With that option, it gets r instead. It is exactly `residual`, or a separate tensor like it.
             scales_out: The scales of a format that has them, in its layout. The format's `allocate` makes both outputs.
             scale: For `StaticFP8` and `NVFP4`, an FP32 tensor of one element.
             stream: A `torch.Stream`, a `CUstream` or a handle. By default torch's current stream.
         """
-        tensors = {"x": x, "weight": weight, "out": out, "residual": residual, "scales_out": scales_out, "scale": scale}
+        tensors = {
+            "x": x, "weight": weight, "out": out, "residual": residual, "residual_out": residual_out,
+            "scales_out": scales_out, "scale": scale,
+        }  # fmt: skip
         self._execute(tensors, stream)
 
     def _modes(self) -> list[bool]:
-        """Whether `scales_out` is bytes, in a format that leaves that to the call."""
-        return [False, True] if self._quantize and self._quantize._quantizer().has_byte_option else [False]
+        """Whether `scales_out` is bytes."""
+        return [False, True] if has_byte_option(self._quantize) else [False]
 
     def _mode(self, given: Mapping[str, Any]) -> bool:
         return layouts.are_bytes(given.get("scales_out"))
@@ -105,23 +114,27 @@ class NormForward(Forward):
             rows = Table(self._dtype, "tokens", width, vector=spec.vector)
             codes = Table(layouts.codes_dtype(quantizer), "tokens", quantizer.code_bytes(width))
             out = codes_spec(codes, spec, quantizer, width)
+        residual = rows if self._residual_out else rows.output()
         return {
             "x": rows,
             "weight": Weight(self._dtype, width, vector=spec.vector),
             "out": out,
-            "residual": rows.output().only_if(self._residual, "the option residual is False"),
+            "residual": residual.only_if(self._residual, "the option residual is False"),
+            "residual_out": rows.output("residual").only_if(self._residual_out, "the option residual_out is False"),
             **scale_specs(quantizer, width),
         }
 
     def _spec(self, access: int, mode: bool) -> NormSpec:
         norm = Norm(of_qk=True, of_v=False, weighted=True, eps=self._eps, weight_offset=self._weight_offset)
         quantizer = self._quantize._quantizer()._replace(as_bytes=mode) if self._quantize else None
-        return NormSpec(STORAGE_TYPES[self._dtype], access, self._width, norm, self._residual, quantizer)
+        residuals = self._residual, self._residual_out
+        return NormSpec(STORAGE_TYPES[self._dtype], access, self._width, norm, *residuals, quantizer)
 
     def _reference(self, tensors: Any) -> None:
         spec, r = self._spec(self._alignment, False), tensors.x
         if self._residual:
-            r = tensors.residual.copy_(r.float() + tensors.residual.float())
+            target = tensors.residual_out if self._residual_out else tensors.residual
+            r = target.copy_(r.float() + tensors.residual.float())
         y = rms_norm(r, spec.norm, tensors.weight).to(r.dtype)
         if spec.quantizer:
             quantize_into(spec.quantizer, y, tensors.out, tensors.scales_out, tensors.scale, padding=True)

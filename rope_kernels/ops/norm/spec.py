@@ -19,6 +19,7 @@ class NormSpec(Spec):
     width: int
     norm: Norm
     has_residual: bool
+    has_residual_out: bool
     quantizer: Quantizer | None
 
     kernel = "rope_kernels.ops.norm.kernel:NormKernel"
@@ -41,6 +42,7 @@ class NormSpec(Spec):
     def uses(self) -> dict[str, object]:
         return {
             "residual": self.has_residual,
+            "residual_out": self.has_residual_out,
             "scales_out": self.quantizer and self.quantizer.has_scales,
             "scale": self.quantizer and self.quantizer.takes_scale,
         }

@@ -16,14 +16,14 @@ from rope_kernels.checks.views import View
 from rope_kernels.dtypes import STORAGE_TYPES, TORCH_TYPES
 from rope_kernels.ops.activation import ActivationForward
 from rope_kernels.ops.activation.language import Formula
-from rope_kernels.ops.activation.op import AS_BYTES
+from rope_kernels.ops.activation.op import AS_BYTES, modes_within
 from rope_kernels.ops.fused import FusedRoPEForward
 from rope_kernels.ops.projection import cost, fp8
 from rope_kernels.ops.projection.direct.spec import DirectSpec
 from rope_kernels.ops.projection.epilogues import ActivationEpilogue, FusedEpilogue
 from rope_kernels.ops.projection.spec import MAX_TOKENS, ProjectionSpec, WeightFormat
 from rope_kernels.quantization import layouts
-from rope_kernels.quantization.formats import Format
+from rope_kernels.quantization.formats import Format, has_byte_option
 from rope_kernels.runtime.devices import Stream
 from rope_kernels.runtime.forward import OWN_TABLE, Forward
 from rope_kernels.spec import Gpu
@@ -161,9 +161,7 @@ class ProjectionForward(Forward):
         return kind(**{**then.options, "alignment": self._alignment})
 
     def _modes(self) -> list[int]:
-        of_x = bool(self._x_format and self._x_format._quantizer().has_byte_option)
-        allowed = max(self._epilogue._modes()) & AS_BYTES | X_AS_BYTES * of_x
-        return [mode for mode in range(allowed + 1) if mode & allowed == mode]
+        return modes_within(max(self._epilogue._modes()) & AS_BYTES | X_AS_BYTES * has_byte_option(self._x_format))
 
     def _mode(self, given: Mapping[str, Any]) -> int:
         of_out, of_x = (layouts.are_bytes(given.get(name)) for name in ("scales_out", "x_scale"))

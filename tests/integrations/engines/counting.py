@@ -11,6 +11,7 @@ OPS = {
     "latent": rk.LatentRoPEForward,
     "vision": rk.VisionRoPEForward,
     "activation": rk.ActivationForward,
+    "norm": rk.NormForward,
     "projection": rk.ProjectionForward,
 }
 

@@ -22,6 +22,30 @@ def quantize(heads, scale, dtype):
     return (heads.float() / scale.reshape(-1, 1)).clamp(-limit, limit).to(dtype)
 
 
+def quantize_groups(x, group, floor=1e-10):
+    """E4M3 codes, and a scale for each group of a row."""
+    groups = x.float().unflatten(1, (-1, group))
+    scales = groups.abs().amax(dim=2).clamp(min=floor) / 448
+    return (groups / scales[..., None]).clamp(-448, 448).flatten(1).to(torch.float8_e4m3fn), scales
+
+
+def dequantize(codes, scales):
+    """Each scale is for a block of the codes, and the blocks are alike."""
+    scales = torch.atleast_2d(scales).double()
+    for axis in (0, 1):
+        scales = scales.repeat_interleave(codes.shape[axis] // scales.shape[axis], axis)
+    return codes.double() * scales
+
+
+def scaled_product(x, weight, x_scale, weight_scale, bias=None):
+    """`weight` is `[K, N]`."""
+    return dequantize(x, x_scale) @ dequantize(weight, weight_scale) + (0 if bias is None else bias)
+
+
+def add_and_normalize(x, residual, weight, eps):
+    x.copy_(oracle.rms_norm(residual.add_(x), eps, weight))
+
+
 @dataclass
 class Sequence:
     """The slots of a sequence's tokens. The last `new` of them are this step's first rows, and any more are padding."""

@@ -52,7 +52,7 @@ def save_tiny(folder, model_type="qwen3", **settings):
     geometry = {key: SETTINGS[key] for key in ("hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim")}
     geometry |= {"num_hidden_layers": 3, "intermediate_size": 128, "vocab_size": 64, "pad_token_id": None}
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **geometry, **settings))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **geometry | settings))
     randomize(model).bfloat16().save_pretrained(folder)
     return AutoModelForCausalLM.from_pretrained(folder)
 

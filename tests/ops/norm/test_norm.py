@@ -76,6 +76,7 @@ def test_no_bit_depends_on_the_batch_or_the_alignment(width):
         ({"eps": -1.0}, ValueError, "eps must not be negative"),
         ({"weight_offset": float("nan")}, ValueError, "weight_offset must be finite"),
         ({"residual": torch.zeros(1)}, TypeError, "residual must be True or False"),
+        ({"residual": False, "residual_out": True}, ValueError, "residual_out must be False when residual is"),
         ({"width": 200, "quantize": COLUMNS}, ValueError, "width must be a multiple of 128"),
     ],
 )
@@ -89,6 +90,7 @@ BAD_ARGUMENTS = {
     "a spare residual": (norm(256), lambda a: {"residual": a["x"].clone()}, ValueError, "option residual is False"),
     "x as the residual": (ADDING, lambda a: {"residual": a["x"]}, ValueError, "residual overlaps x"),
     "out as the residual": (ADDING, lambda a: {"out": a["residual"]}, ValueError, "overlaps"),
+    "x as residual_out": (ADDING.but(residual_out=True), lambda a: {"residual_out": a["x"]}, ValueError, "overlaps x"),
     "a short residual": (ADDING, lambda a: {"residual": a["residual"][1:]}, ValueError, "residual must have shape"),
     "an FP32 weight": (ADDING, lambda a: {"weight": a["weight"].float()}, TypeError, "weight must have dtype"),
     "a short weight": (ADDING, lambda a: {"weight": a["weight"][8:]}, ValueError, "weight must have shape [256]"),

@@ -86,7 +86,9 @@ def _take_cuda_paths():
         module._is_cuda = True
     base.apply_rope_with_cos_sin_cache_inplace = rope.apply_rope_with_cos_sin_cache_inplace
     qk_norm.can_use_fused_inplace_qknorm = memory_pool.can_use_store_cache = lambda *_: True
-    layernorm.RMSNorm.forward_cuda = lambda norm, x: norm.forward_native(x)
+    layernorm._jit_rmsnorm_family_available = lambda _: False
+    layernorm.rmsnorm = lambda x, weight, eps: oracle.rms_norm(x, eps, weight).to(x.dtype)
+    _kernel(layernorm, "fused_add_rmsnorm", formulas.add_and_normalize)
     _kernel(rope, "apply_rope_inplace", _rope)
     _kernel(rope, "apply_rope_inplace_with_kvcache", _rope_and_write)
     _kernel(rope, "rotary_embedding", _rope_any_head)
@@ -97,6 +99,43 @@ def _take_cuda_paths():
     _kernel(quantizer, "_per_token_group_quant_custom_op", lambda **_: None)
     for name in ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"):
         _kernel(activation, name, _activation(name))
+
+
+def _quantize_tokens(x):
+    return formulas.quantize_groups(x, x.shape[1])
+
+
+def _quantize_groups(x, group, **_):
+    return formulas.quantize_groups(x, group)
+
+
+def _quantize_statically(x, scale, repeat_scale=False):
+    return formulas.quantize(x, scale, torch.float8_e4m3fn), scale
+
+
+def _multiply_blocks(x, weight, x_scale, weight_scale, block, output_dtype, output=None):
+    return formulas.scaled_product(x, weight.T, x_scale, weight_scale.T).to(output_dtype)
+
+
+def _multiply(x, weight, x_scale, weight_scale, out_dtype, bias):
+    return formulas.scaled_product(x, weight, x_scale, weight_scale.view(1, -1), bias).to(out_dtype)
+
+
+def _stand_in_for_fp8():
+    """An H100 has CUTLASS for scales by tensor and by channel, and DeepGEMM for blocks."""
+    from sglang.srt.layers.quantization import fp8, fp8_utils
+
+    fp8_utils._is_cuda = fp8_utils.deep_gemm_wrapper.ENABLE_JIT_DEEPGEMM = True
+    fp8.cutlass_fp8_supported = lambda: True
+    fp8.get_device_capability = lambda: (9, 0)
+    defaults = list(fp8_utils.apply_fp8_linear.__defaults__)
+    fp8_utils.apply_fp8_linear.__defaults__ = (*defaults[:3], True, *defaults[4:])
+    fp8_utils.get_w8a8_channelwise_fp8_config = lambda **_: None
+    _kernel(fp8_utils, "sglang_per_token_quant_fp8", _quantize_tokens)
+    _kernel(fp8_utils, "sglang_per_token_group_quant_fp8", _quantize_groups)
+    _kernel(fp8_utils, "static_quant_fp8", _quantize_statically)
+    _kernel(fp8_utils, "fp8_scaled_mm", _multiply)
+    _kernel(fp8_utils, "w8a8_block_fp8_matmul_deepgemm", _multiply_blocks)
 
 
 def _stand_in_for_mla_modules():
@@ -121,4 +160,5 @@ def _stand_in_for_mla_modules():
 sys.modules["vllm"] = None
 stub("torchvision", "torchvision.io", "torchvision.transforms", "torchvision.transforms.functional", "sgl_kernel")
 _take_cuda_paths()
+_stand_in_for_fp8()
 _stand_in_for_mla_modules()

@@ -77,19 +77,23 @@ def step(config, sequence, slots):
     return set_forward_context(sequence, config, slot_mapping=dict.fromkeys(attention_layers(config), slots))
 
 
-def generate(config, prompt, count):
-    """Greedy tokens. Every batch has a row of padding, with position 0 and slot -1."""
+def generate(config, prompt, count, forced=None):
+    """Greedy tokens, and their logits. It goes on with the `forced` token if there is one.
+
+    Every batch has a row of padding, with position 0 and slot -1.
+    """
     model = get_model(vllm_config=config)
     with step(config, None, None):
         model(torch.zeros(32, dtype=torch.int32), torch.arange(32))
     bind_caches(config)
     slots = torch.randperm(PAGES * PAGE_SIZE, generator=torch.Generator().manual_seed(0))
-    tokens, seen = list(prompt), 0
+    tokens, seen, logits = list(prompt), 0, []
     while len(tokens) < len(prompt) + count:
         new = len(tokens) - seen
         with step(config, Sequence(slots[: len(tokens)], new), torch.tensor([*slots[seen : len(tokens)], -1])):
             ids, positions = torch.tensor([*tokens[seen:], 0], dtype=torch.int32), [*range(seen, len(tokens)), 0]
             hidden = model(ids, torch.tensor(positions))
         seen = len(tokens)
-        tokens.append(int(model.compute_logits(hidden[new - 1 : new]).argmax()))
-    return tokens[len(prompt) :]
+        logits.append(model.compute_logits(hidden[new - 1 : new])[0])
+        tokens.append(forced or int(logits[-1].argmax()))
+    return tokens[len(prompt) :], torch.stack(logits)

@@ -15,14 +15,15 @@ from vllm.compilation.counter import compilation_counter
 _log = []
 
 
-def report(model, prompt, count, **arguments):
+def report(model, prompt, count, forced=None, **arguments):
     stand_ins.launches.clear()
     plugin._modules.clear()  # as in a new process
     before = compilation_counter.clone()
     with engine.configured(model, **arguments) as config, count_launches() as ours:
-        tokens = engine.generate(config, prompt, count)
+        tokens, logits = engine.generate(config, prompt, count, forced)
     return {
         "tokens": tokens,
+        "logits": logits.tolist() if forced else None,
         "ours": ours,
         "theirs": stand_ins.launches.copy(),
         "passed_on": fallbacks.passed_on.copy(),

@@ -36,7 +36,7 @@ def _define_ops():
         _libraries["_C_cache_ops" if re.match("(reshape|concat)_and_cache", schema) else "_C"].define(schema)
     for name in ("cutlass_scaled_mm_supports_fp8", "cutlass_scaled_mm_supports_block_fp8"):
         _libraries["_C"].define(f"{name}(int capability) -> bool")
-        _libraries["_C"].impl(name, lambda capability: False, "CompositeExplicitAutograd")
+        _libraries["_C"].impl(name, lambda capability: True, "CompositeExplicitAutograd")
 
 
 def _kernel(name, function, library="_C"):
@@ -62,10 +62,6 @@ def _rms_norm(out, x, weight, eps):
     out.copy_(oracle.rms_norm(x, eps, weight))
 
 
-def _fused_add_rms_norm(x, residual, weight, eps):
-    x.copy_(oracle.rms_norm(residual.add_(x), eps, weight))
-
-
 def _fp8(cache_dtype):
     return torch.float8_e5m2 if "e5m2" in cache_dtype else torch.float8_e4m3fn
 
@@ -80,6 +76,28 @@ def _write_cache(k, v, k_cache, v_cache, slots, cache_dtype, k_scale, v_scale):
 
 def _quantize(out, x, scale, group_shape=None):
     out.copy_(formulas.quantize(x.reshape(len(x), scale.numel(), -1), scale, out.dtype).view(out.shape))
+
+
+def _quantize_tokens(out, x, scales, scale_bound):
+    for target, result in zip((out, scales), formulas.quantize_groups(x, x.shape[1], 1 / 512), strict=True):
+        target.copy_(result)
+
+
+def _quantize_groups(x, out, scales, group, floor, *_):
+    for target, result in zip((out, scales), formulas.quantize_groups(x, group, floor), strict=True):
+        target.copy_(result)
+
+
+def _rms_norm_per_block_quant(out, x, weight, scales, eps, scale_bound, residual, group, transposed):
+    y = oracle.rms_norm(x if residual is None else residual.add_(x), eps, weight).to(x.dtype)
+    _quantize_groups(y, out, scales, group, 1 / 512)
+
+
+def _scaled_mm(out, x, weight, x_scale, weight_scale, bias):
+    by_block = x_scale.dim() == 2 and x_scale.shape[1] > 1
+    assert not by_block or len(x) == 1 or x_scale.stride() == (1, len(x)), "CUTLASS reads no strides of the scales"
+    weight_scale = weight_scale if by_block else weight_scale.reshape(1, -1)
+    out.copy_(formulas.scaled_product(x, weight, x_scale, weight_scale, bias))
 
 
 def _fused_qk_norm_rope(
@@ -114,8 +132,12 @@ def _define_kernels():
     _kernel("rotary_embedding", _rotary_embedding)
     _kernel("rotary_embedding_out", _rotary_embedding_out)
     _kernel("rms_norm", _rms_norm)
-    _kernel("fused_add_rms_norm", _fused_add_rms_norm)
+    _kernel("fused_add_rms_norm", formulas.add_and_normalize)
     _kernel("static_scaled_fp8_quant", _quantize)
+    _kernel("dynamic_per_token_scaled_fp8_quant", _quantize_tokens)
+    _kernel("per_token_group_fp8_quant", _quantize_groups)
+    _kernel("rms_norm_per_block_quant", _rms_norm_per_block_quant)
+    _kernel("cutlass_scaled_mm", _scaled_mm)
     _kernel("reshape_and_cache_flash", _write_cache, "_C_cache_ops")
     _kernel("fused_qk_norm_rope", _fused_qk_norm_rope)
     _kernel("silu_and_mul_quant", _silu_and_mul_quant)

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-import rope_kernels as rk
 from rope_kernels.integrations.engines import token_limits
 from tests.integrations.engines import models
 from tests.integrations.engines.models import HEAD_DIM, HEADS, HIDDEN, KV_HEADS
@@ -14,7 +13,7 @@ from tests.integrations.engines.vllm.test_prologue import NORMED, UNNORMED, with
 from vllm.compilation.passes.inductor_pass import CallableInductorPass
 from vllm.config import CUDAGraphMode
 
-from rope_kernels.integrations.vllm import compile_ranges, mlp
+from rope_kernels.integrations.vllm import compile_ranges
 
 pytestmark = pytest.mark.usefixtures("projections", "fresh_dynamo")
 
@@ -59,19 +58,13 @@ def test_and_with_an_fp8_cache(disabled, configure, monkeypatch):
     assert torch.equal(cache, stock_cache)
 
 
-@pytest.mark.parametrize("gate", ["silu_and_mul", *mlp.GELUS.values()])
-def test_a_restored_activation_has_the_same_formula(gate):
-    x, weight, bias = torch.randn(40, 16), torch.randn(32, 16) / 2, torch.randn(32)
-    torch.testing.assert_close(compile_ranges.in_torch(gate, x, weight, bias), getattr(rk, gate)(x @ weight.T + bias))
-
-
 @pytest.mark.parametrize(
     ("compilation", "graphs", "most_tokens", "ends"),
     [
         ({}, "FULL_AND_PIECEWISE", 2048, [512, 999, 2048]),
         ({}, "FULL_AND_PIECEWISE", 800, [512, 800]),
         ({}, "FULL_AND_PIECEWISE", 512, [512]),
-        ({}, "FULL_DECODE_ONLY", 2048, [32, 999, 2048]),
+        ({}, "FULL_DECODE_ONLY", 2048, [64, 999, 2048]),
         ({"mode": "DYNAMO_TRACE_ONCE"}, "NONE", 2048, [2048]),
         ({"backend": "eager"}, "NONE", 2048, [2048]),
         ({"inductor_compile_config": {compile_ranges.PASS_KEY: CallableInductorPass(print, "")}}, "NONE", 2048, [2048]),

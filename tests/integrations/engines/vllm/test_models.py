@@ -63,7 +63,7 @@ def test_qwen3_has_four_projections_a_layer_and_the_same_tokens(mode, qwen3):
 @pytest.mark.parametrize("is_gpu_bound", [False, True])
 def test_a_prompt_that_no_graph_replays_runs_vllms_code_unless_the_gpu_hides_ours(is_gpu_bound, tiny_qwen3, qwen3):
     runs = qwen3_runs(tiny_qwen3, "default")
-    runs["default"]["prompt"] *= 8
+    runs["default"]["prompt"] *= 14
     on = serve(True, qwen3["cache"] / "long" if is_gpu_bound else qwen3["cache"], runs, ALWAYS_GPU_BOUND * is_gpu_bound)
     on, off = on["default"], serve(False, qwen3["cache"], runs)["default"]
     # Only the pass that measures memory is past the limit, and yet in the short batches' graph.
