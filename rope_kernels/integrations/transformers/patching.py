@@ -54,10 +54,11 @@ def patch(
     cache_write: bool = True,
     gate: bool = True,
     projections: bool = False,
+    quantize_activations: bool = False,
 ) -> Patch:
     """Swap the kernels into a transformers model, in place, wherever they give the results of the code they replace.
 
-    FusedCall it once the model is on its device and in its dtype, and before `torch.compile`. No weight is copied or
+    Call it once the model is on its device and in its dtype, and before `torch.compile`. No weight is copied or
     renamed. The kernels run in eval mode with gradients off. The model's own, current code runs at all other times,
     and whenever a hook, a torch mode or a change to the model could show a difference. A second call replaces the
     first.
@@ -68,8 +69,10 @@ def patch(
         qk_norm: With `rope`, take the RMSNorm of each Q and K head into the same launch.
         cache_write: With `rope`, take the write of K and V to a `StaticCache` into the same launch.
         gate: Swap each MLP's SiLU or GELU, with the multiply after it.
-        projections: Swap the `nn.Linear` layers of attention and MLPs, in calls with up to 32 tokens. That changes
-            the order of their sums, and compiles a kernel for each shape of weight.
+        projections: Swap the `nn.Linear` and FP8 layers of attention and MLPs, in calls with up to 32 tokens. That
+            changes the order of their sums, and compiles a kernel for each shape of weight.
+        quantize_activations: With `projections`, quantize an FP8 layer's input as the layer itself does. By default
+            it stays in 16 bits, which is closer to FP32 and saves a launch.
 
     Returns:
         What was swapped, what was left and why, and the way to undo it.
@@ -86,7 +89,7 @@ def patch(
     if gate:
         planner.plan_gates()
     if projections:
-        planner.plan_projections()
+        planner.plan_projections(quantize_activations)
     for name, swap in planner.swaps.items():
         planner.modules[name].__class__ = swap.new_class
     return Patch(planner)

@@ -44,13 +44,12 @@ class PatchPlanner:
                 with self._recording_reason(name):
                     self.swaps[name] = plan_gate(module, activation, self._dtype(name))
 
-    def plan_projections(self) -> None:
+    def plan_projections(self, quantize_activations: bool) -> None:
         for name, module in self.modules.items():
             # Not by class, so that the report names quantized layers and adapters too.
             if hasattr(module, "in_features") and _is_attention_or_mlp(self.modules[name.rpartition(".")[0]]):
                 with self._recording_reason(name):
-                    self._owner(name)
-                    self.swaps[name] = plan_projection(module)
+                    self.swaps[name] = plan_projection(module, self._owner(name).dtype, quantize_activations)
 
     def _attention_swaps(
         self, name: str, embeddings: dict[str, tuple[Swap, Layouts]], parts: dict[str, bool]

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rope_kernels.integrations.guards import is_intercepted
+from rope_kernels.integrations.guards import is_intercepted, is_plain
 
 BATCH, TOKENS = 2, 5
 CPU = torch.device("cpu")
@@ -42,6 +43,12 @@ def probing(module: nn.Module) -> Iterator[None]:
 
 def device_of(module: nn.Module) -> torch.device:
     return next((x.device for x in (*module.parameters(), *module.buffers())), CPU)
+
+
+def is_dense(x: Any, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether `x` is a plain, contiguous tensor of this device and dtype."""
+    is_strided = is_plain(x) and x.layout == torch.strided and not x.is_nested
+    return is_strided and x.device == device and x.dtype == dtype and x.is_contiguous()
 
 
 def noise(*shape: int, seed: int = 0) -> Tensor:
