@@ -11,6 +11,7 @@ from rope_kernels.integrations.guards import CheckedModule, is_hooked, is_plain
 from rope_kernels.integrations.transformers import static_cache
 from rope_kernels.integrations.transformers.angles import Layout, random_angles
 from rope_kernels.integrations.transformers.fused_op import fused_op, prepared
+from rope_kernels.integrations.transformers.norm import formula_of
 from rope_kernels.integrations.transformers.observing import CallRecorder, LayerProbe, RecordedCall, same_heads
 from rope_kernels.integrations.transformers.probing import (
     BATCH,
@@ -100,7 +101,7 @@ def _rotation_options(function: Method, rotation: RecordedCall, layout: Layout) 
 
 def _norms(layer: nn.Module, trace: CallRecorder, dtype: torch.dtype) -> tuple[tuple[Norm, ...], Options]:
     """The norms of Q and K with the op's options for them, or neither if the op cannot take both."""
-    norms, options = [], []
+    norms, formulas = [], []
     for x in trace.rotations[0].args[:2]:
         if (name := _producing_child(trace, x)) is None:
             return (), {}
@@ -111,11 +112,11 @@ def _norms(layer: nn.Module, trace: CallRecorder, dtype: torch.dtype) -> tuple[t
         is_opaque = (
             is_hooked(module) or any(True for _ in module.children()) or not (weight is None or is_plain(weight))
         )
-        options.append(None if is_opaque else _norm_options(module, x.shape[-1]))
+        formulas.append(None if is_opaque else formula_of(module, x.shape[-1]))
     weight_dtype = norms[0].weight_dtype
-    if options[0] is None or options[0] != options[1] or weight_dtype != norms[1].weight_dtype:
+    if formulas[0] is None or formulas[0] != formulas[1] or weight_dtype != norms[1].weight_dtype:
         return (), {}
-    return tuple(norms), {**options[0], "weight_dtype": weight_dtype or dtype}
+    return tuple(norms), {**formulas[0]._asdict(), "weight_dtype": weight_dtype or dtype}
 
 
 def _producing_child(trace: CallRecorder, x: Tensor) -> str | None:
@@ -125,25 +126,6 @@ def _producing_child(trace: CallRecorder, x: Tensor) -> str | None:
         if same_heads(call.result, x) and [getattr(arg, "shape", None) for arg in call.args] == [call.result.shape]:
             used_elsewhere = trace.is_read(x, call.stop, rotation.start) or trace.is_read(x, rotation.stop, None)
             return None if used_elsewhere or names.count(name) > 1 else name
-    return None
-
-
-def _norm_options(norm: nn.Module, head_dim: int) -> Options | None:
-    """The options with which the op equals this norm: with other weights, and on rows so small that eps counts."""
-    eps = getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
-    shapes = {name: x.shape for name, x in (*norm.named_parameters(), *norm.named_buffers())}
-    if not isinstance(eps, float) or shapes not in ({}, {"weight": (head_dim,)}):
-        return None
-    weights = {name: noise(head_dim, seed=1) for name in shapes}
-    x = noise(TOKENS, 1, head_dim) * torch.logspace(-5, 3, TOKENS, dtype=torch.float32, device=CPU).view(-1, 1, 1)
-    wanted, got = torch.func.functional_call(norm, weights, (x,)), torch.empty_like(x)
-    unrotated = {"positions": torch.full((TOKENS,), -1, device=CPU), "cos_sin": noise(1, head_dim)}
-    for offset in (0.0, 1.0):
-        options = {"eps": eps, "norm_weights": bool(weights), "weight_offset": offset}
-        op = prepared(CPU, alignment=4, num_heads=1, num_kv_heads=0, head_dim=head_dim, dtype=torch.float32, **options)
-        op.execute(x, q_out=got, q_weight=weights.get("weight"), **unrotated)
-        if same_formula(got, wanted):
-            return options
     return None
 
 

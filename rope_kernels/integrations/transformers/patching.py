@@ -55,6 +55,7 @@ def patch(
     gate: bool = True,
     projections: bool = False,
     quantize_activations: bool = False,
+    norm: bool = False,
 ) -> Patch:
     """Swap the kernels into a transformers model, in place, wherever they give the results of the code they replace.
 
@@ -73,6 +74,7 @@ def patch(
             changes the order of their sums, and compiles a kernel for each shape of weight.
         quantize_activations: With `projections`, quantize an FP8 layer's input as the layer itself does. By default
             it stays in 16 bits, which is closer to FP32 and saves a launch.
+        norm: Swap each RMSNorm of the hidden size, outside `torch.compile`. It rounds once, so a last bit can change.
 
     Returns:
         What was swapped, what was left and why, and the way to undo it.
@@ -90,6 +92,8 @@ def patch(
         planner.plan_gates()
     if projections:
         planner.plan_projections(quantize_activations)
+    if norm:
+        planner.plan_norms()
     for name, swap in planner.swaps.items():
         planner.modules[name].__class__ = swap.new_class
     return Patch(planner)

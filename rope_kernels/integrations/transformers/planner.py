@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from rope_kernels.integrations.transformers.angles import Layout, Layouts, plan_embedding
 from rope_kernels.integrations.transformers.attention import NeverRotates, plan_prologue
 from rope_kernels.integrations.transformers.gate import activation_name, plan_gate
+from rope_kernels.integrations.transformers.norm import plan_norm
 from rope_kernels.integrations.transformers.probing import LeftAlone
 from rope_kernels.integrations.transformers.projection import plan_projection
 from rope_kernels.integrations.transformers.prologue import ROTARY_FUNCTION, parameter_names
@@ -50,6 +51,23 @@ class PatchPlanner:
             if hasattr(module, "in_features") and _is_attention_or_mlp(self.modules[name.rpartition(".")[0]]):
                 with self._recording_reason(name):
                     self.swaps[name] = plan_projection(module, self._owner(name).dtype, quantize_activations)
+
+    def plan_norms(self) -> None:
+        for name, module in self.modules.items():
+            if self._may_be_hidden_norm(name):
+                with self._recording_reason(name):
+                    self.swaps[name] = plan_norm(module, self._dtype(name))
+
+    def _may_be_hidden_norm(self, name: str) -> bool:
+        """Whether a module has a weight of the hidden size and no children. Those of attention are the prologue's."""
+        module, parent = self.modules[name], self.modules[name.rpartition(".")[0]]
+        if any(True for _ in module.children()) or _rotates(parent):
+            return False
+        try:
+            width = getattr(self._owner(name).config, "hidden_size", None)
+        except LeftAlone:
+            return False
+        return getattr(getattr(module, "weight", None), "shape", None) == (width,)
 
     def _attention_swaps(
         self, name: str, embeddings: dict[str, tuple[Swap, Layouts]], parts: dict[str, bool]

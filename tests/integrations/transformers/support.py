@@ -100,6 +100,7 @@ def our_calls():
     kinds = {function.__code__: "gate" for function in gated}
     kinds |= {rk.apply_rotary_pos_emb.__code__: "rotation", rk.FusedRoPEForward.execute.__code__: "fused"}
     kinds[rk.ProjectionForward.execute.__code__] = "projection"
+    kinds[rk.rms_norm.__code__] = "norm"
     calls = Counter()
 
     def note(frame, event, _):
