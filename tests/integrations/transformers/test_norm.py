@@ -208,7 +208,10 @@ def test_any_token_count_and_alignment_gives_the_same_bits(device):
 
 
 def test_torch_compile_gets_the_models_own_norm(device):
-    (model, stock), backend = twins("llama", device, BF16), CompileCounterWithBackend("eager")
+    (model, stock), backend = (
+        twins("llama", device, BF16, attn_implementation="eager"),
+        CompileCounterWithBackend("eager"),
+    )
     assert len(patch(model, **ALONE).swapped) == NORMS
     compiled, ids = torch.compile(model, fullgraph=True, backend=backend), tokens(device)
     assert torch.equal(compiled(ids, use_cache=False).logits, stock(ids, use_cache=False).logits)
