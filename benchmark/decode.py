@@ -1,4 +1,4 @@
-"""Time a decode step of transformers models, stock and patched, under torch.compile with CUDA graphs."""
+"""Time a decode step of transformers models, stock and patched, under torch.compile with CUDA graphs or eagerly."""
 
 import argparse
 import copy
@@ -11,7 +11,7 @@ import traceback
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, ProcessPoolExecutor, wait
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from functools import cache
 from multiprocessing import get_context
 from pathlib import Path
@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 from torch._dynamo.utils import counters
 from torch.profiler import profile
 
@@ -56,6 +56,8 @@ VARIANTS: dict[str, dict[str, bool] | None] = {
     "rope": {"gate": False, "qk_norm": False, "cache_write": False},
     "gate": {"rope": False},
     "projections": {"projections": True},  # the same as patched, with a --batch over 32
+    "quantized": {"projections": True, "quantize_activations": True},  # the same as projections, without --fp8
+    "norm": {"norm": True},  # the same as patched, without --eager
 }
 CHECKED_STEPS = 4
 SPIN_CYCLES_A_STEP = 6_000_000  # about 3 ms, which is longer than the host takes to queue a step
@@ -70,6 +72,8 @@ class Settings:
     batch: int
     cache_length: int
     steps: int
+    fp8: bool
+    eager: bool
 
 
 class Variant(NamedTuple):
@@ -79,7 +83,7 @@ class Variant(NamedTuple):
 
 
 class Decoder:
-    """A compiled model with random weights, and a static cache that a prompt has half filled."""
+    """A model with random weights, and a static cache that a prompt has half filled."""
 
     def __init__(self, variant: Variant) -> None:
         # Not at the top: the parent process would spend seconds on it before any worker starts.
@@ -94,11 +98,11 @@ class Decoder:
         self.tokens = torch.randint(self.model.config.vocab_size, shape, device=settings.device)
         self.cache: Any = transformers.StaticCache(self.model.config, max_cache_len=settings.cache_length)
         self.model(self.tokens[:, : self.prompt_length], past_key_values=self.cache, logits_to_keep=1)
-        self.compiled = torch.compile(self.model, fullgraph=True, mode="reduce-overhead")
+        self.run = self.model if settings.eager else torch.compile(self.model, fullgraph=True, mode="reduce-overhead")
 
     def step(self, token: Tensor) -> Tensor:
         torch.compiler.cudagraph_mark_step_begin()
-        logits: Tensor = self.compiled(token, past_key_values=self.cache).logits
+        logits: Tensor = self.run(token, past_key_values=self.cache).logits
         return logits
 
     def rewind(self) -> Tensor:
@@ -117,7 +121,12 @@ class Decoder:
         return torch.cat([self.step(self._token(index)).float() for index in range(CHECKED_STEPS)], dim=1)
 
     def exact_logits(self) -> Tensor:
-        logits: Tensor = copy.deepcopy(self.model).float()(self.tokens, logits_to_keep=CHECKED_STEPS).logits
+        exact = copy.deepcopy(self.model).float()
+        for layer in exact.modules():
+            if hasattr(layer, "weight_scale"):
+                layer.weight.mul_(layer.weight_scale.T)
+                layer.__class__ = nn.Linear
+        logits: Tensor = exact(self.tokens, logits_to_keep=CHECKED_STEPS).logits
         return logits
 
     def synchronize(self) -> None:
@@ -137,7 +146,21 @@ def _random_model(name: str, settings: Settings) -> Any:
     for parameter in model.parameters():
         if parameter.dim() == 1:
             parameter.uniform_(0.5, 1.5)  # weights of 1 would hide a norm that drops them
+    for path, linear in list(model.named_modules()):
+        if settings.fp8 and path.endswith("_proj"):
+            model.set_submodule(path, _fp8_layer(linear.weight))
     return model.eval()
+
+
+def _fp8_layer(weight: Tensor) -> nn.Module:
+    """With a scale for each channel: the one FP8 layer whose own GEMM needs no kernel from the hub."""
+    from transformers.integrations.compressed_tensors import CompressedTensorsFP8Linear, quantize_fp8_per_row
+
+    with torch.device("meta"):
+        layer = CompressedTensorsFP8Linear(weight.shape[1], weight.shape[0])
+    codes, scales = quantize_fp8_per_row(weight)
+    layer.weight, layer.weight_scale = nn.Parameter(codes), nn.Parameter(scales[None])
+    return layer
 
 
 @cache
@@ -291,6 +314,10 @@ def parser() -> argparse.ArgumentParser:
     options.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS), help="stock always runs")
     options.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     options.add_argument("--layers", type=int, help="this many layers, in place of the model's own number")
+    options.add_argument("--fp8", action="store_true", help="FP8 weights, with a scale for each channel")
+    options.add_argument(
+        "--eager", action="store_true", help="without torch.compile, so that the host bounds gpu_ms too"
+    )
     options.add_argument("--batch", type=int, default=1)
     options.add_argument("--cache-length", type=int, default=512, help="the prompt fills half of it")
     options.add_argument("--steps", type=int, default=24, help="decode steps in a block")
@@ -309,7 +336,7 @@ def main(arguments: list[str] | None = None) -> None:
     if options.device == "cuda" and not torch.cuda.is_available():
         command.error("there is no CUDA device: --device cpu runs without one")
     start = time.monotonic()
-    settings = Settings(options.device, options.layers, options.batch, options.cache_length, options.steps)
+    settings = Settings(**{field.name: getattr(options, field.name) for field in fields(Settings)})
     names = dict.fromkeys(["stock", *options.variants])
     variants = [Variant(model, name, settings) for model in dict.fromkeys(options.models) for name in names]
     rows = run(variants, options.blocks, options.compile_seconds)
