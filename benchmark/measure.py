@@ -45,6 +45,12 @@ _REASONS = {
 }
 
 
+def are_close(outputs: Sequence[torch.Tensor], expected: Sequence[torch.Tensor], tolerance: float) -> bool:
+    """Each tensor as a whole, relative to its size."""
+    pairs = ((got.float(), wanted.float()) for got, wanted in zip(outputs, expected, strict=True))
+    return all(bool((got - wanted).norm() < tolerance * wanted.norm()) for got, wanted in pairs)
+
+
 def warm_up(workload: Workload) -> None:
     """Let every provider compile. A prefill size goes first, since torch.compile tunes for the first it sees."""
     torch._dynamo.config.recompile_limit = 256

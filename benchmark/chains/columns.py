@@ -15,6 +15,7 @@ from benchmark.layer.models import Batch
 from benchmark.workload import DTYPE
 
 OURS, NOT_CONSTANT, UNQUANTIZED = "projections", "without constant_weights", "with 16-bit x"
+LIMIT, GEMV = "limit", "SGLang's GEMV"
 
 
 @rk.activation
@@ -35,6 +36,9 @@ class Chain:
 
     def format_of_x(self, layer: Layer) -> rk.Format | None:
         return X_FORMATS[layer.weight_format]
+
+    def serves(self, tokens: int) -> bool:
+        return True
 
     def run(self, hidden: Tensor, residual: Tensor, weights: Any, batch: Batch) -> Tensor:
         """A negation of Q stands in for attention, as a kernel that has no PDL."""
@@ -65,7 +69,7 @@ class Chain:
         return self.linear(self.activated(self.silu, self.linear(x, weights.gate_up)), weights.down)
 
     def activated(self, op: rk.ActivationForward, x: Tensor) -> Operand:
-        result, outputs = self.allocate(self.x_format, len(x), op.options["width"])
+        result, outputs = self.allocate(op.options["quantize"], len(x), op.options["width"])
         op.prepare(self.device).execute(x, **outputs)
         return result
 
@@ -104,6 +108,43 @@ class DeepGemm(Chain):
         library = peers.module("vllm.third_party.deep_gemm")
         library.set_pdl(True)
         library.fp8_gemm_nt(tuple(x), tuple(weight), out, disable_ue8m0_cast=True)
+        return out
+
+
+class Gemv(Cublas):
+    """SGLang's kernel for one token, on the shapes for which SGLang chooses it."""
+
+    def serves(self, tokens: int) -> bool:
+        return tokens == 1
+
+    def linear(self, x: Operand, weight: Operand) -> Tensor:
+        kernels = peers.sglang("gemm.hopper_bf16_gemv")
+        if not kernels.use_hopper_bf16_gemv(len(x.values), *weight.values.shape):
+            return super().linear(x, weight)
+        out: Tensor = kernels.hopper_bf16_gemv(x.values, weight.values)
+        return out
+
+
+class BlockGemv(DeepGemm):
+    """The same for block FP8. It takes its scales by rows, and DeepGEMM by columns."""
+
+    def __init__(self, layer: Layer, device: str) -> None:
+        super().__init__(layer, device)
+        model, width = self.model, self.model.widths[0]
+        formats = [rk.FP8() if columns <= 4096 else GROUPS for columns in (model.hidden, width, model.intermediate)]
+        self.x_format = formats[0]
+        self.norm = rk.NormForward(width=model.hidden, residual=True, quantize=formats[0]).prepare(device)
+        self.quantizer = rk.ActivationForward(identity, width=width, quantize=formats[1])
+        self.silu = rk.ActivationForward("silu_and_mul", width=model.intermediate, quantize=formats[2])
+
+    def serves(self, tokens: int) -> bool:
+        return tokens <= 8
+
+    def linear(self, x: Operand, weight: Operand) -> Tensor:
+        kernels = peers.sglang("gemm.hopper_fp8_block_gemv")
+        if not kernels.use_hopper_fp8_block_gemv(len(x.values), *weight.values.shape, (128, 128)):
+            return super().linear(x, weight)
+        out: Tensor = kernels.hopper_fp8_block_gemv(*x, *weight)
         return out
 
 
@@ -156,19 +197,18 @@ class Unquantized(Projections):
         return None
 
 
-PEERS: dict[str | None, tuple[str, type[Chain]]] = {
-    None: ("cuBLAS", Cublas),
-    "fp8_block": ("DeepGEMM", DeepGemm),
-    "fp8_channel": ("vLLM's CUTLASS", Cutlass),
-    "fp8_tensor": ("vLLM's CUTLASS", Cutlass),
+PEERS: dict[str | None, dict[str, type[Chain]]] = {
+    None: {"cuBLAS": Cublas, GEMV: Gemv},
+    "fp8_block": {"DeepGEMM": DeepGemm, GEMV: BlockGemv},
+    "fp8_channel": {"vLLM's CUTLASS": Cutlass},
+    "fp8_tensor": {"vLLM's CUTLASS": Cutlass},
 }
 
 
 @cache
 def columns(layer: Layer, device: str) -> dict[str, Chain]:
-    """Its peer, and then ours."""
-    name, peer = PEERS[layer.weight_format]
-    kinds: dict[str, type[Chain]] = {name: peer, OURS: Projections, NOT_CONSTANT: NotConstant}
+    """Its peers, and then ours."""
+    kinds: dict[str, type[Chain]] = {**PEERS[layer.weight_format], OURS: Projections, NOT_CONSTANT: NotConstant}
     if layer.weight_format:
         kinds[UNQUANTIZED] = Unquantized
     return {name: kind(layer, device) for name, kind in kinds.items()}

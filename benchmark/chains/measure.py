@@ -3,14 +3,13 @@
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from benchmark import timing
-from benchmark.chains.columns import Chain, columns
+from benchmark import peers, timing
+from benchmark.chains.columns import LIMIT, Chain, columns
 from benchmark.chains.layers import Layer, stack
 from benchmark.layer.models import Batch
-from benchmark.measure import WrongResultError, timing_stream
+from benchmark.measure import WrongResultError, are_close, timing_stream
 
 # The columns round in different places, and E4M3 has three bits. A wrong slot or scale is over 0.5.
 BF16_TOLERANCE, FP8_TOLERANCE = 2**-5, 2**-3
@@ -24,9 +23,11 @@ def warm_up(layer: Layer) -> None:
 
 
 def checked_columns(layer: Layer, weights: Any, tokens: int) -> dict[str, Chain]:
-    """Those that are installed."""
+    """Those that are installed, and take that many tokens."""
     found = {}
     for name, column in columns(layer, "cuda").items():
+        if not column.serves(tokens):
+            continue
         try:
             if not agrees(column, weights, tokens):
                 raise WrongResultError(name)
@@ -38,24 +39,22 @@ def checked_columns(layer: Layer, weights: Any, tokens: int) -> dict[str, Chain]
 
 def agrees(column: Chain, weights: Any, tokens: int) -> bool:
     def outputs(each: Chain) -> list[Tensor]:
-        torch.manual_seed(0)
-        batch = each.model.batch(tokens, each.device)
+        batch = each.model.seeded_batch(tokens, each.device)
         residual = batch.hidden.roll(1, 1)
-        hidden = each.run(batch.hidden, residual, weights, batch)
-        return [tensor.float() for tensor in (hidden, residual, batch.k_cache, batch.v_cache)]
+        return [each.run(batch.hidden, residual, weights, batch), residual, batch.k_cache, batch.v_cache]
 
     tolerance = FP8_TOLERANCE if column.layer.weight_format else BF16_TOLERANCE
-    pairs = zip(outputs(column), outputs(Chain(column.layer, column.device)), strict=True)
-    return all(bool((got - wanted).norm() < tolerance * wanted.norm()) for got, wanted in pairs)
+    return are_close(outputs(column), outputs(Chain(column.layer, column.device)), tolerance)
 
 
 def measure(layer: Layer, tokens: int, blocks: int) -> dict[str, Any]:
     """Microseconds a layer."""
     with timing_stream():
         layers, batch = stack(layer), layer.model.batch(tokens, "cuda")
-        runs = {
+        runs: dict[str, timing.Work] = {
             name: partial(_run, each, layers, batch) for name, each in checked_columns(layer, layers[0], tokens).items()
         }
+        runs[LIMIT] = peers.module("benchmark.chains.limit").reader(layer.weight_bytes * len(layers))
         samples = timing.paired({name: timing.gpu_timer([run], cold=False) for name, run in runs.items()}, blocks)
     times = {name: timing.summarize([time / len(layers) for time in each]) for name, each in samples.items()}
     return {"label": layer.label, "tokens": tokens, "bytes": layer.weight_bytes, "layer": times}

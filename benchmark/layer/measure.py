@@ -10,7 +10,7 @@ from torch import Tensor
 from benchmark import timing
 from benchmark.layer.columns import COLUMNS, FREE, PARTS, PROJECTIONS, Eager
 from benchmark.layer.models import Batch, Model, Weights, stack
-from benchmark.measure import WrongResultError, timing_stream
+from benchmark.measure import WrongResultError, are_close, timing_stream
 from benchmark.workload import OURS
 
 # Several roundings to BF16, which the columns make in different places. A wrong pairing or slot is over 0.5.
@@ -44,13 +44,10 @@ def checked_columns(model: Model, tokens: int) -> dict[str, Eager]:
 
 def agrees(column: Eager, weights: Weights, tokens: int) -> bool:
     def outputs(each: Eager) -> list[Tensor]:
-        torch.manual_seed(0)
-        batch = each.model.batch(tokens, each.device)
-        hidden, residual = each.layer(batch.hidden, batch.hidden.roll(1, 1), weights, batch)
-        return [tensor.float() for tensor in (hidden, residual, batch.k_cache, batch.v_cache)]
+        batch = each.model.seeded_batch(tokens, each.device)
+        return [*each.layer(batch.hidden, batch.hidden.roll(1, 1), weights, batch), batch.k_cache, batch.v_cache]
 
-    pairs = zip(outputs(column), outputs(Eager(column.model, column.device)), strict=True)
-    return all(bool((got - wanted).norm() < TOLERANCE * wanted.norm()) for got, wanted in pairs)
+    return are_close(outputs(column), outputs(Eager(column.model, column.device)), TOLERANCE)
 
 
 def measure(model: Model, tokens: int, blocks: int) -> dict[str, Any]:

@@ -67,6 +67,10 @@ class Model:
             *(1 + random(2, width, device=device) / 8 for width in (self.hidden, HEAD_DIM)),
         )
 
+    def seeded_batch(self, tokens: int, device: str) -> Batch:
+        torch.manual_seed(0)
+        return self.batch(tokens, device)
+
     def batch(self, tokens: int, device: str) -> Batch:
         slots, pages = shuffled_slots(tokens, PAGE_SIZE, device)
         cache = torch.zeros(2, pages, PAGE_SIZE, self.k_heads, HEAD_DIM, dtype=DTYPE, device=device)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from benchmark.suites import activation, fused, latent, quantized, rope, tail, vision
+from benchmark.suites import activation, fused, latent, norm, quantized, rope, tail, vision
 from benchmark.workload import HUGE, Workload
 
 
@@ -32,4 +32,5 @@ SUITES = {
     "fused": Suite("Fused", _with_huge_case(fused.WORKLOADS, _QWEN), _QWEN),
     "quantized": Suite("Quantized", quantized.WORKLOADS, "SiLU to FP8/128, columns, 2048"),
     "latent": Suite("MLA prologue", latent.WORKLOADS, "Q in place, norm, v3.2, 16 heads"),
+    "norm": Suite("Residual norm", norm.WORKLOADS, "Add and norm, 4096"),
 }

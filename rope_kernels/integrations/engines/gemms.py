@@ -101,8 +101,8 @@ def fp8_gemm(
         raise Unsupported(f"its weight is {weight.dtype}, with scales of {scale.dtype}")
     _check(layer, weight, dtype, device, SCALE_BLOCK if by_block else 16)
     rows, columns = weight.shape
-    if (rows, columns) != _shard_shape(layer):
-        raise Unsupported("its weight is padded")
+    if (rows, columns) != _shard_shape(layer) or rows % 16:
+        raise Unsupported("its weight is padded, or too narrow for the engine's usual GEMM")
     weight_format = _weight_format(scale, rows, columns, by_block)
     name = f"{kernel_name} {weight_format} {scale_name} {x_format} {dtype} {columns} to {rows}"
     formats = weight_format, x_format, scale_name, not by_block, x_format == rk.StaticFP8()

@@ -1,15 +1,11 @@
-"""Has vLLM compile a graph of its own for the batches that no CUDA graph replays, with its own code back in place.
+"""Has vLLM compile a graph for each range of tokens in which another choice of our code and its own is the fastest.
 
-There each op of ours costs the host a trip through Python, which only a long prefill hides. A traced layer runs both
-ways, and the pass here keeps one.
-
-| Tokens | 16-bit linears | The prologue, and FP8 linears with their quantizers |
-|---|---|---|
-| Up to the widest CUDA graph | Our ops | Ours |
-| Until the GPU hides the host | vLLM's | vLLM's |
-| Above | vLLM's | Ours |
+Where no CUDA graph replays a step, each op of ours costs the host a trip through Python, which only a long prefill
+hides. A traced layer runs both ways, and the pass here keeps one.
 """
 
+from bisect import bisect_left
+from math import inf
 from typing import Any
 
 import torch
@@ -21,10 +17,12 @@ from vllm.utils.torch_utils import direct_register_custom_op
 import rope_kernels as rk
 from rope_kernels.integrations.engines.plugin import FUSION
 from rope_kernels.integrations.engines.token_limits import HIGHEST_LIMIT, gpu_bound_tokens
-from rope_kernels.integrations.vllm.norm_pass import CheckedNorm, NormPass
+from rope_kernels.integrations.vllm.norm_pass import CHECKED_NORMS, NormPass
 
 # It runs before vLLM's own passes, some of which look for a GEMM.
 PASS_KEY = "post_grad_custom_pre_pass"
+# How far an op of ours gains: with the tokens that a projection takes, in any CUDA graph, or in long prefills too.
+FEW_TOKENS, GRAPHS, PREFILLS = range(3)
 
 
 def add_pass(config: Any) -> None:
@@ -49,7 +47,7 @@ def split_range(config: Any, model: nn.Module) -> None:
     """Split vLLM's compile range where our graphs would differ, and only there: each takes time to compile."""
     if (chooser := our_pass(config)) and any(hasattr(module, FUSION) for module in model.modules()):
         ends = config.compilation_config.compile_ranges_endpoints
-        own = [end for end in (chooser.replayed, chooser.host_bound) if end < max(ends)]
+        own = [end for end in (HIGHEST_LIMIT, chooser.replayed, chooser.host_bound) if end < max(ends)]
         config.compilation_config.compile_ranges_endpoints = sorted({*ends, *own})
 
 
@@ -59,7 +57,6 @@ class ChooseByRange(InductorPass):  # type: ignore[misc]
     Attributes:
         replayed: The most tokens that CUDA graphs replay, or that a projection takes.
         host_bound: The most at which the host holds up a step that they do not replay.
-        norms: The kinds that have passed their check at start-up.
     """
 
     def __init__(self, config: Any) -> None:
@@ -71,23 +68,23 @@ class ChooseByRange(InductorPass):  # type: ignore[misc]
         self.host_bound = max(self.replayed, gpu_bound_tokens(qkv_weights) - 1)
         self.has_graphs = compilation.cudagraph_mode != CUDAGraphMode.NONE
         self.fuses_communication = fuses_communication(config)
-        self.norms: list[CheckedNorm] = []
 
     def uuid(self) -> str:
-        return str(self.hash_source(self, NormPass, rk.__version__, repr(vars(self))))
+        return str(self.hash_source(self, NormPass, rk.__version__, repr([vars(self), list(CHECKED_NORMS)])))
 
     def __call__(self, graph: fx.Graph) -> None:
         fewest_tokens = get_pass_context().compile_range.start
-        is_short, is_long = fewest_tokens <= self.replayed, fewest_tokens > self.host_bound
+        ends = [HIGHEST_LIMIT, self.replayed, self.host_bound]
+        needed = (FEW_TOKENS, GRAPHS, inf, PREFILLS)[bisect_left(ends, fewest_tokens)]
         for node in graph.find_nodes(op="call_function", target=torch.ops.vllm.rope_kernels_either.default):
-            ours, theirs, gains_in_prefills = node.args
-            node.replace_all_uses_with(ours if is_short or (is_long and gains_in_prefills) else theirs)
+            ours, theirs, reach = node.args
+            node.replace_all_uses_with(ours if reach >= needed else theirs)
             graph.erase_node(node)
         graph.eliminate_dead_code()
-        NormPass(graph, self.norms, is_short and self.has_graphs, self.fuses_communication).run()
+        NormPass(graph, needed == FEW_TOKENS and self.has_graphs, self.fuses_communication).run()
 
 
-def _either(ours: Tensor, theirs: Tensor, gains_in_prefills: bool) -> Tensor:
+def _either(ours: Tensor, theirs: Tensor, reach: int) -> Tensor:
     """Marks two ways to one result, for the pass to choose from."""
     return ours.clone()
 

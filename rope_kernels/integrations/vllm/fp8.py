@@ -1,14 +1,14 @@
 """Reads how vLLM multiplies by an FP8 layer."""
 
-from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from vllm.utils import deep_gemm
 
 import rope_kernels as rk
 from rope_kernels.integrations.engines.fallbacks import Unsupported
-from rope_kernels.integrations.engines.gemms import Gemm, Operand, Weights, fp8_gemm
+from rope_kernels.integrations.engines.gemms import GEMMS, Gemm, Operand, Weights, fp8_gemm
 from rope_kernels.integrations.vllm.releases import FP8_KERNELS
 from rope_kernels.ops.projection.spec import SCALE_BLOCK
 
@@ -20,14 +20,13 @@ def find_gemm(layer: Any, device: torch.device) -> Gemm:
     """That of a quantized layer, or why it keeps vLLM's code."""
     owner = getattr(layer, "scheme", None) or layer.quant_method
     kernel: Any = getattr(owner, "fp8_linear", None) or getattr(owner, "kernel", None)
-    name = type(kernel).__name__
-    if name not in FP8_KERNELS:
+    if (library := FP8_KERNELS.get(type(kernel).__name__)) is None:
         raise Unsupported(f"it runs {type(kernel or owner).__name__}")
     if getattr(layer, "input_scale_ub", None) is not None:
         raise Unsupported("its input's scales have an upper bound")
     kernel = getattr(kernel, "fallback", kernel)  # of FlashInfer's and DeepGEMM's, the one that takes codes
-    multiply = _multiply_blocks if hasattr(kernel, "apply_block_scaled_mm") else _multiply
-    return fp8_gemm(layer, device, kernel.config.out_dtype, name, partial(multiply, kernel), _format(kernel.quant_fp8))
+    multiply = {"CUTLASS": _by_cutlass, "CUTLASS blocks": _by_cutlass_in_blocks, "DeepGEMM": _by_deep_gemm}[library]
+    return fp8_gemm(layer, device, kernel.config.out_dtype, library, multiply, _format(kernel.quant_fp8))
 
 
 def _format(quantizer: Any) -> rk.Format:
@@ -41,13 +40,27 @@ def _format(quantizer: Any) -> rk.Format:
     raise Unsupported(f"its input has {'static' if quantizer.static else 'dynamic'} scales for groups of {shape}")
 
 
-def _multiply(kernel: Any, x: Operand, weights: Weights) -> Tensor:
-    operands = {"A": x.values, "As": x.scale, "B": weights.weight, "Bs": weights.weight_scale, "bias": weights.bias}
-    shape = [x.values.shape[0], weights.weight.shape[1]]
-    product: Tensor = kernel.apply_scaled_mm(**operands, out_dtype=kernel.config.out_dtype, output_shape=shape)
-    return product
+# These skip the Python around vLLM's kernels, which would cost a host-bound prefill 10%.
 
 
-def _multiply_blocks(kernel: Any, x: Operand, weights: Weights) -> Tensor:
-    product: Tensor = kernel.apply_block_scaled_mm(A=x.values, B=weights.weight, As=x.scale, Bs=weights.weight_scale)
-    return product if weights.bias is None else product.add_(weights.bias)
+def _by_cutlass(x: Operand, weights: Weights) -> Tensor:
+    out = _new_product(x, weights)
+    torch.ops._C.cutlass_scaled_mm.default(out, x.values, weights.weight, x.scale, weights.weight_scale, weights.bias)
+    return out
+
+
+def _by_cutlass_in_blocks(x: Operand, weights: Weights) -> Tensor:
+    out, scale = _new_product(x, weights), cast(Tensor, weights.weight_scale)
+    torch.ops._C.cutlass_scaled_mm.default(out, x.values, weights.weight.T, x.scale, scale.T, None)
+    return out if weights.bias is None else out.add_(weights.bias)
+
+
+def _by_deep_gemm(x: Operand, weights: Weights) -> Tensor:
+    out = _new_product(x, weights)
+    deep_gemm.fp8_gemm_nt((x.values, x.scale), (weights.weight, weights.weight_scale), out)
+    return out if weights.bias is None else out.add_(weights.bias)
+
+
+def _new_product(x: Operand, weights: Weights) -> Tensor:
+    gemm = GEMMS[weights.gemm]
+    return x.values.new_empty(x.values.shape[0], gemm.rows, dtype=gemm.dtype)

@@ -3,13 +3,18 @@
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from vllm.config import CompilationMode
-from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.linear import (
+    ColumnParallelLinear,
+    LinearBase,
+    RowParallelLinear,
+    UnquantizedLinearMethod,
+)
 
 from rope_kernels.integrations.engines.deferred import multiplied
 from rope_kernels.integrations.engines.fallbacks import Unsupported
@@ -19,24 +24,17 @@ from rope_kernels.integrations.engines.plugin import FUSION
 from rope_kernels.integrations.engines.projections import ENCODER_NAMES, ProjectedLinear, is_within, linear
 from rope_kernels.integrations.engines.proxy import LayerProxy
 from rope_kernels.integrations.vllm import fp8, plugin
-from rope_kernels.integrations.vllm.compile_ranges import fuses_communication, our_pass
+from rope_kernels.integrations.vllm.compile_ranges import FEW_TOKENS, GRAPHS, PREFILLS, fuses_communication, our_pass
 from rope_kernels.integrations.vllm.releases import PLAIN_GEMMS
 
 
-class Tracing(NamedTuple):
-    """How a layer is traced.
-
-    Attributes:
-        runs_both: vLLM's way is traced too, and `compile_ranges` keeps one in each graph.
-        gains_in_prefills: Ours is the one for long prefills, since it has the faster quantizers.
-    """
-
-    runs_both: bool
-    gains_in_prefills: bool
-
-    @classmethod
-    def of(cls, config: Any, gemm: Gemm) -> "Tracing":
-        return cls(our_pass(config) is not None, gemm.x_format is not None and not fuses_communication(config))
+def reach(config: Any, layer: Any, gemm: Gemm) -> int | None:
+    """How far a traced layer's op gains, or None if there is no pass to choose. Our quantizers gain past the limit."""
+    if our_pass(config) is None:
+        return None
+    if gemm.x_format is None or fuses_communication(config):
+        return FEW_TOKENS
+    return GRAPHS if isinstance(layer, RowParallelLinear) else PREFILLS  # the first has no norm to join
 
 
 def is_linear(module: Any) -> bool:
@@ -52,7 +50,7 @@ def input_width(layer: Any) -> int:
 
 def fuse(config: Any, layer: Any) -> ProjectedLinear:
     gemm = find_gemm(config, layer)
-    return ProjectedLinear(layer, gemm, partial(_apply, Tracing.of(config, gemm)))
+    return ProjectedLinear(layer, gemm, partial(_apply, reach(config, layer, gemm)))
 
 
 def find_gemm(config: Any, layer: Any) -> Gemm:
@@ -94,15 +92,15 @@ def _defer(out_features: int, returns_bias: bool, x: Tensor) -> Any:
 
 
 def _apply(
-    tracing: Tracing, theirs: Callable[..., Tensor], layer: Any, x: Tensor, bias: Tensor | None = None
+    reach: int | None, theirs: Callable[..., Tensor], layer: Any, x: Tensor, bias: Tensor | None = None
 ) -> Tensor:
     fusion = layer.__dict__.get(FUSION)  # layers that are not served can share a method with others
     if fusion is None or not isinstance(x, Tensor) or x.ndim != 2:
         return theirs(layer, x, bias)
     if is_dynamo_compiling():
         out: Tensor = torch.ops.vllm.rope_kernels_linear(x, None, *fusion.gemm.weights(layer, bias), fusion.max_tokens)
-        if tracing.runs_both:
-            out = torch.ops.vllm.rope_kernels_either(out, theirs(layer, x, bias), tracing.gains_in_prefills)
+        if reach is not None:
+            out = torch.ops.vllm.rope_kernels_either(out, theirs(layer, x, bias), reach)
         return out
     # An eager call skips the dispatcher, which would cost the host as much again.
     if is_within("linear", operand := Operand(x), fusion.max_tokens):

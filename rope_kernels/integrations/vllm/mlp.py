@@ -37,7 +37,7 @@ class Gate:
     max_tokens: int
     activation: Any
     name: str
-    tracing: linears.Tracing
+    reach: int | None
 
     def arguments(self, x: Tensor) -> tuple[Any, ...]:
         return x, None, *self.gemm.weights(self.layer, self.layer.bias), self.max_tokens, self.name
@@ -63,7 +63,7 @@ def fuse(config: Any, layer: Any) -> FusedLayer:
     gemm = linears.gemm_for_epilogue(config, gate_up)
     attribute, activation, name = _find_activation(layer)
     max_tokens = token_limit(gemm, gate_up.weight.device, "gate")
-    gate = Gate(gate_up, gemm, max_tokens, activation, name, linears.Tracing.of(config, gemm))
+    gate = Gate(gate_up, gemm, max_tokens, activation, name, linears.reach(config, gate_up, gemm))
     stand_ins = {"gate_up_proj": linears.deferring(gate_up), attribute: partial(_activate, gate)}
     dry_run(layer, stand_ins, attribute, partial(_check_product, gemm.rows))
     description = f"gate, up and {name} in one launch up to {max_tokens} tokens"
@@ -127,8 +127,8 @@ def _activate(gate: Gate, product: Deferred, down_proj: Any = None) -> Tensor:
     x = product.source
     rows = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
     out: Tensor = (torch.ops.vllm.rope_kernels_gated_linear if is_compiling() else gated_linear)(*gate.arguments(rows))
-    if is_compiling() and gate.tracing.runs_both:
-        out = torch.ops.vllm.rope_kernels_either(out, gate.as_vllm(rows), gate.tracing.gains_in_prefills)
+    if is_compiling() and gate.reach is not None:
+        out = torch.ops.vllm.rope_kernels_either(out, gate.as_vllm(rows), gate.reach)
     return out if product.dim() == 2 else out.view(*product.shape[:-1], out.shape[-1])
 
 
@@ -144,9 +144,9 @@ def _run_down(down: LayerProxy, hidden: Activated) -> Any:
 def _run_mlp(
     gate: Gate, down: Any, gemm: Gemm, max_tokens: int, proxy: LayerProxy, x: Tensor, bias: Tensor | None = None
 ) -> Tensor:
-    arguments = *gate.arguments(x), *gemm.weights(down, bias), max_tokens
+    arguments: Any = *gate.arguments(x), *gemm.weights(down, bias), max_tokens
     out: Tensor = (torch.ops.vllm.rope_kernels_fp8_mlp if is_compiling() else fp8_mlp)(*arguments)
-    if is_compiling() and gate.tracing.runs_both:
+    if is_compiling() and gate.reach is not None:
         theirs = engines_product(down, gate.as_vllm(x), bias)
-        out = torch.ops.vllm.rope_kernels_either(out, theirs, gate.tracing.gains_in_prefills)
+        out = torch.ops.vllm.rope_kernels_either(out, theirs, gate.reach)
     return out

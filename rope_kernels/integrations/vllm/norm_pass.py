@@ -3,7 +3,8 @@
 Only the graph shows who reads a norm's result, and whether Inductor would have joined the norm to its neighbours.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 from operator import getitem
 from typing import Any, NamedTuple
 
@@ -39,17 +40,22 @@ class Norm(NamedTuple):
     sums: list[fx.Node]
 
 
+# Those that have passed their check at start-up, in that order. vLLM has copied the pass by then.
+CHECKED_NORMS: dict[CheckedNorm, None] = {}
+
+
+@dataclass(frozen=True)
 class NormPass:
-    """Args:
-    is_replayed: The graph costs the host nothing, so a norm gains even with no quantizer.
-    fuses_communication: vLLM will join an all-reduce with the norm that follows it.
+    """The rewrite of one graph.
+
+    Attributes:
+        takes_plain_norms: The graph is replayed, and for so few tokens that a norm gains even with no quantizer.
+        fuses_communication: vLLM will join an all-reduce with the norm that follows it.
     """
 
-    def __init__(
-        self, graph: fx.Graph, checked: Collection[CheckedNorm], is_replayed: bool, fuses_communication: bool
-    ) -> None:
-        self.graph, self.checked = graph, checked
-        self.is_replayed, self.fuses_communication = is_replayed, fuses_communication
+    graph: fx.Graph
+    takes_plain_norms: bool
+    fuses_communication: bool
 
     def run(self) -> None:
         for node in list(self.graph.nodes):
@@ -57,7 +63,7 @@ class NormPass:
                 readers = [reader for result in norm.results for reader in _readers(result)]
                 fp8_layer = readers[0] if len(readers) == 1 and _takes_codes(readers[0], norm) else None
                 has_own_launch = all(map(_is_stored, filter(None, (norm.x, norm.residual))))
-                if fp8_layer or (self.is_replayed and has_own_launch and all(map(_is_launch, readers))):
+                if fp8_layer or (self.takes_plain_norms and has_own_launch and all(map(_is_launch, readers))):
                     self._replace(node, norm, fp8_layer)
         self.graph.eliminate_dead_code()
 
@@ -67,7 +73,7 @@ class NormPass:
         if self.fuses_communication and any("all_reduce" in str(_source(each).target) for each in inputs):
             return False
         kind = CheckedNorm(x.shape[-1], norm.eps, norm.weight_offset, x.dtype)
-        is_checked = isinstance(kind.width, int) and kind in self.checked
+        is_checked = isinstance(kind.width, int) and kind in CHECKED_NORMS
         is_dense = all(_is_dense(_value(each), x) for each in inputs)
         return is_checked and is_dense and (weight.dtype, weight.shape) == (x.dtype, x.shape[-1:])
 

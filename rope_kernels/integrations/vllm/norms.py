@@ -15,7 +15,7 @@ from rope_kernels.integrations.engines.hooks import HookSet, Swap
 from rope_kernels.integrations.engines.norms import add_and_normalize, norm_op
 from rope_kernels.integrations.engines.token_limits import timed_gpu
 from rope_kernels.integrations.vllm.compile_ranges import our_pass
-from rope_kernels.integrations.vllm.norm_pass import CheckedNorm
+from rope_kernels.integrations.vllm.norm_pass import CHECKED_NORMS, CheckedNorm
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,7 @@ def fuse(config: Any, layer: Any) -> FusedNorm:
     ours = norm(x, residual, weight, eps, offset, None, None)
     for name, *pair in zip(("norm", "residual"), ours, layer.forward_native(x, residual), strict=True):
         start_check.require_same(name, *pair)
-    chooser: Any = our_pass(config)
-    if (kind := CheckedNorm(len(weight), eps, offset, weight.dtype)) not in chooser.norms:
-        chooser.norms.append(kind)
+    CHECKED_NORMS[CheckedNorm(len(weight), eps, offset, weight.dtype)] = None
     return FusedNorm()
 
 

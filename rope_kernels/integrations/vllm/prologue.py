@@ -20,6 +20,7 @@ from rope_kernels.integrations.engines.gemms import Gemm, Weights
 from rope_kernels.integrations.engines.hooks import HookSet
 from rope_kernels.integrations.engines.projections import engines_product, is_within, multiply, try_to_project
 from rope_kernels.integrations.engines.prologue import PrologueOps
+from rope_kernels.integrations.vllm.compile_ranges import PREFILLS
 from rope_kernels.runtime.tracing import is_compiling
 
 FP8_CACHES = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
@@ -76,7 +77,7 @@ def attend(
             )
             theirs, key, value = _run_layers(attn, query, key, value, q.norm is not None, q.positions, table)
             torch.ops.vllm.rope_kernels_write_cache(theirs, key, value, _encode_layer_name(attn.layer_name))
-            q_out = torch.ops.vllm.rope_kernels_either(q_out, theirs, True)
+            q_out = torch.ops.vllm.rope_kernels_either(q_out, theirs, PREFILLS)
     else:
         launch(*inputs, q_out, *weights, q.positions, table, attn.layer_name)
     result: Tensor = attn.forward(q_out, None, None, output_shape, output_dtype or x.dtype)

@@ -25,12 +25,13 @@ BACKENDS = (
     "vllm.v1.attention.backends.flashinfer.FlashInferImpl",
     "vllm.v1.attention.backends.triton_attn.TritonAttentionImpl",
 )
-# The kernels of FP8 layers that take codes and scales as we write them, by their names in each release.
-FP8_KERNELS = (
-    "CutlassFP8ScaledMMLinearKernel", "CutlassFp8LinearKernel",
-    "CutlassFp8BlockScaledMMKernel", "CutlassFp8BlockLinearKernel",
-    "DeepGemmFp8BlockScaledMMKernel", "DeepGemmFp8BlockLinearKernel",
-    "FlashInferFp8DeepGEMMDynamicBlockScaledKernel", "FlashInferFp8DeepGemmDynamicBlockLinearKernel",
-)  # fmt: skip
+# The kernels of FP8 layers, by their names in each release, with the GEMM to which they give codes and scales.
+FP8_KERNELS = {
+    **dict.fromkeys(["CutlassFP8ScaledMMLinearKernel", "CutlassFp8LinearKernel"], "CUTLASS"),
+    **dict.fromkeys(["CutlassFp8BlockScaledMMKernel", "CutlassFp8BlockLinearKernel"], "CUTLASS blocks"),
+    **dict.fromkeys(["DeepGemmFp8BlockScaledMMKernel", "DeepGemmFp8BlockLinearKernel"], "DeepGEMM"),
+    "FlashInferFp8DeepGEMMDynamicBlockScaledKernel": "DeepGEMM",
+    "FlashInferFp8DeepGemmDynamicBlockLinearKernel": "DeepGEMM",
+}
 # The values of `UnquantizedLinearMethod._gemm_impl` that come down to `F.linear`.
 PLAIN_GEMMS = ("default_unquantized_gemm", "cuda_unquantized_gemm")

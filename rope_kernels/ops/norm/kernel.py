@@ -40,8 +40,10 @@ class NormKernel(Kernel):
         x, weight, out = places(row(arguments.x)), places(arguments.weight.address), row(arguments.out)
         residual = places(row(arguments.residual)) if spec.has_residual else []
         sums = places(row(arguments.residual_out)) if spec.has_residual_out else residual
-        for address, exists in weight + (residual or x):
+        for address, exists in residual or x:
             prefetch(address, all_of(exists, thread.prefetches))
+        for address, exists in weight:  # once, since requests for one line queue up in L2
+            prefetch(address, all_of(exists, thread.token == 0))
         self.pdl.wait(x[0][0], out)
 
         # Load, with every request on its way before the first is used.

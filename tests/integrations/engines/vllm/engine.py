@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 
 from tests.integrations.engines.formulas import Sequence
-from tests.integrations.engines.vllm import stand_ins  # noqa: F401
+from tests.integrations.engines.vllm import stand_ins
 
 # isort: split
 import vllm.ir
@@ -83,6 +83,7 @@ def generate(config, prompt, count, forced=None):
     Every batch has a row of padding, with position 0 and slot -1.
     """
     model = get_model(vllm_config=config)
+    stand_ins.launches.clear()  # of the loader
     with step(config, None, None):
         model(torch.zeros(32, dtype=torch.int32), torch.arange(32))
     bind_caches(config)

@@ -16,7 +16,6 @@ _log = []
 
 
 def report(model, prompt, count, forced=None, **arguments):
-    stand_ins.launches.clear()
     plugin._modules.clear()  # as in a new process
     before = compilation_counter.clone()
     with engine.configured(model, **arguments) as config, count_launches() as ours:

@@ -61,9 +61,9 @@ def test_and_with_an_fp8_cache(disabled, configure, monkeypatch):
 @pytest.mark.parametrize(
     ("compilation", "graphs", "most_tokens", "ends"),
     [
-        ({}, "FULL_AND_PIECEWISE", 2048, [512, 999, 2048]),
-        ({}, "FULL_AND_PIECEWISE", 800, [512, 800]),
-        ({}, "FULL_AND_PIECEWISE", 512, [512]),
+        ({}, "FULL_AND_PIECEWISE", 2048, [64, 512, 999, 2048]),
+        ({}, "FULL_AND_PIECEWISE", 800, [64, 512, 800]),
+        ({}, "FULL_AND_PIECEWISE", 512, [64, 512]),
         ({}, "FULL_DECODE_ONLY", 2048, [64, 999, 2048]),
         ({"mode": "DYNAMO_TRACE_ONCE"}, "NONE", 2048, [2048]),
         ({"backend": "eager"}, "NONE", 2048, [2048]),

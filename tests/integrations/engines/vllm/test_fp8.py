@@ -18,10 +18,6 @@ pytestmark = pytest.mark.usefixtures("projections")
 
 LAYERS, COUNT, FORCED = 3, 6, 7
 SHORT, LONG = [3, 1, 4, 1, 5], list(range(1, 36)) * 2
-QUANTIZERS = {
-    "static_scaled_fp8_quant", "dynamic_per_token_scaled_fp8_quant", "per_token_group_fp8_quant",
-    "silu_and_mul_quant", "silu_and_mul_per_block_quant", "rms_norm_per_block_quant",
-}  # fmt: skip
 each_form = pytest.mark.parametrize("form", fp8_checkpoints.CONFIGS)
 
 
@@ -77,7 +73,10 @@ def test_with_the_switch_every_input_is_quantized_as_vllm_would(form, eager_erro
     [
         (lambda layer: setattr(layer, "input_scale_ub", torch.ones(1)), "its input's scales have an upper bound"),
         (lambda layer: setattr(layer.quant_method, "fp8_linear", object()), "it runs object"),
-        (lambda layer: setattr(layer, "output_partition_sizes", [250]), "its weight is padded"),
+        (
+            lambda layer: setattr(layer, "output_partition_sizes", [250]),
+            "its weight is padded, or too narrow for the engine's usual GEMM",
+        ),
         (
             lambda layer: setattr(layer.weight_scale, "data", layer.weight_scale.bfloat16()),
             "its weight is torch.float8_e4m3fn, with scales of torch.bfloat16",
@@ -118,10 +117,11 @@ def compiled(tmp_path_factory):
 @pytest.mark.parametrize("name", [" ".join(each) for each in COMPILED])
 def test_a_compiled_model_has_our_norm_and_quantizers_at_any_number_of_tokens(name, compiled):
     exact, off, on = (each[name] for each in compiled[:3])
-    # The pass that measures memory and the prompt are past the limit. There attention's result needs a quantizer too.
-    launches = {"projection": 4 * (COUNT - 1), "norm": 2 * (COUNT + 1), "fused": 2, "activation": 2 * 2}
+    # The pass that measures memory and the prompt are past the limit. In the first, we quantize attention's result too.
+    launches = {"projection": 4 * (COUNT - 1), "norm": 2 * (COUNT + 1), "fused": 2, "activation": 3}
     assert on["ours"] == {op: count * LAYERS for op, count in launches.items()}
-    assert (on["theirs"]["cutlass_scaled_mm"], QUANTIZERS & set(on["theirs"])) == (2 * 4 * LAYERS, set())
+    assert on["theirs"].pop("cutlass_scaled_mm") == 2 * 4 * LAYERS
+    assert on["theirs"] == ({"per_token_group_fp8_quant": LAYERS} if "block" in name else {})
     assert error(exact, LONG, on["logits"]) < 1.1 * error(exact, LONG, off["logits"]) < 0.15
 
 

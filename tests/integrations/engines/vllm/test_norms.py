@@ -18,6 +18,7 @@ from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 
 from rope_kernels.integrations.vllm.compile_ranges import our_pass
+from rope_kernels.integrations.vllm.norm_pass import CHECKED_NORMS
 
 pytestmark = pytest.mark.usefixtures("projections", "fresh_dynamo")
 
@@ -67,6 +68,7 @@ def compiled(configure, ours):
 
     def run(function, kind=RMSNorm, fewest_tokens=1, **attributes):
         config = configure()
+        CHECKED_NORMS.clear()
         norm, chooser = load(config, models.randomize(kind(HIDDEN, 1e-3))), our_pass(config)
         vars(chooser).update({"has_graphs": True, **attributes})
         x, residual, weight = torch.randn(8, HIDDEN), torch.randn(8, HIDDEN), torch.randn(24, HIDDEN)
@@ -108,9 +110,14 @@ def test_one_that_inductor_would_join_to_another_step_is_left(function, compiled
     assert compiled(function) == 0
 
 
-@pytest.mark.parametrize("settings", [{"fewest_tokens": 513}, {"has_graphs": False}, {"norms": []}], ids=str)
-def test_so_is_one_that_no_graph_replays_or_that_was_not_checked(settings, compiled):
+@pytest.mark.parametrize("settings", [{"fewest_tokens": 513}, {"has_graphs": False}], ids=str)
+def test_so_is_one_that_no_graph_replays(settings, compiled):
     assert compiled(with_residual, **settings) == 0
+
+
+def test_and_one_under_batch_invariance(compiled, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    assert compiled(with_residual) == 0
 
 
 @pytest.mark.parametrize("is_fused", [False, True])
