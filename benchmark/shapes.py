@@ -1,25 +1,30 @@
-"""Time projections against cuBLAS over many models' linears. The plugins' token limits rest on this."""
+"""Time projections against cuBLAS and CUTLASS over many models' linears. The plugins' token limits rest on this."""
 
 import argparse
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 import rope_kernels as rk
-from benchmark import results, runner, timing
-from benchmark.measure import WrongResultError, timing_stream
+from benchmark import peers, results, runner, timing
+from benchmark.chains.columns import identity
+from benchmark.chains.layers import GROUPS
+from benchmark.measure import WrongResultError, are_close, timing_stream
 from benchmark.suites.fused import PAGE_SIZE, shuffled_slots
-from benchmark.workload import DTYPE, random, text_positions
+from benchmark.workload import DTYPE, random
+from rope_kernels.integrations.engines.token_limits import MAX_WIDENED_WEIGHTS
 
 BLOCKS = 7
+# The order of a case's times: the peer, a projection with constant weights, and in BF16 one without.
+PEER, OURS, DEFAULT = "peer", "ours", "default"
+GATE, BY_TOKEN = "silu_and_mul", rk.FP8(None)
 # Of the weights that a graph goes through. It is several times L2.
 LEAST_BYTES, MOST_WEIGHTS = 300e6, 48
 # Hidden size, heads of Q and of K, their width, the MLP's width or 0 for experts, and whether Q and K have a norm.
@@ -57,18 +62,19 @@ OTHERS = [(128, 2048), (256, 7168), (576, 7168), (2112, 7168), (3072, 1536), (71
 
 @dataclass(frozen=True)
 class Linear:
-    """`heads` are those of Q and K, their width and whether they have a norm."""
+    """`heads` are those of Q and K, their width and whether they have a norm. An FP8 weight has one scale."""
 
     suite: ClassVar[str] = "shapes"
     epilogue: str
     rows: int
     columns: int
     heads: tuple[int, int, int, bool] | None = None
-    tokens: tuple[int, ...] = (1, 8, 16, 24, 32)
+    is_fp8: bool = False
+    tokens: tuple[int, ...] = (1, 8, 16, 32, 64)
 
     @property
     def label(self) -> str:
-        return f"{self.epilogue} {self.columns} to {self.rows}"
+        return f"{self.epilogue} {self.columns} to {self.rows}{', FP8' * self.is_fp8}"
 
 
 def linears() -> list[Linear]:
@@ -77,75 +83,122 @@ def linears() -> list[Linear]:
         found.append(Linear("prologue", (heads + 2 * kv_heads) * head_dim, hidden, (heads, kv_heads, head_dim, normed)))
         found.append(Linear("plain", hidden, heads * head_dim))
         found += [Linear("gate", 2 * mlp, hidden), Linear("plain", hidden, mlp)] if mlp else []
-    return list(dict.fromkeys(found))
+    return [replace(each, is_fp8=is_fp8) for is_fp8 in (False, True) for each in dict.fromkeys(found)]
 
 
 @cache
-def warm_up(linear: Linear) -> tuple[Any, rk.ProjectionForward]:
-    """The op that follows the GEMM, if any, and the projection."""
-    then: Any = None
+def ops(linear: Linear) -> dict[str, Any]:
+    """What comes before and after a peer's GEMM, if anything, and the projections.
+
+    In FP8 they are as in the plugins: a norm has quantized for QKV and the gate, and the gate quantizes for the next.
+    """
+    found: dict[str, Any] = {}
+    options: dict[str, Any] = {"in_features": linear.columns, "out_features": linear.rows}
     if linear.heads:
         heads, kv_heads, head_dim, normed = linear.heads
         geometry: dict[str, Any] = {"num_heads": heads, "num_kv_heads": kv_heads, "head_dim": head_dim}
-        table: dict[str, Any] = {"frequencies": rk.Frequencies(1e6), "max_positions": 2**17}
-        then = rk.FusedRoPEForward(**geometry, **table, qk_norm=normed, cache_dtype=DTYPE).prepare()
+        table: dict[str, Any] = {"frequencies": rk.Frequencies(1e6), "max_positions": 2**12}
+        found["after"] = options["then"] = rk.FusedRoPEForward(**geometry, **table, qk_norm=normed, cache_dtype=DTYPE)
     elif linear.epilogue == "gate":
-        then = rk.ActivationForward("silu_and_mul", width=linear.rows // 2).prepare()
-    return then, rk.ProjectionForward(in_features=linear.columns, out_features=linear.rows, then=then).prepare()
+        for target, name, quantize in ((found, "after", BY_TOKEN), (options, "then", GROUPS)):
+            target[name] = rk.ActivationForward(
+                GATE, width=linear.rows // 2, quantize=quantize if linear.is_fp8 else None
+            )
+    elif linear.is_fp8:
+        found["before"] = rk.ActivationForward(identity, width=linear.columns, quantize=BY_TOKEN)
+    if linear.is_fp8:
+        is_widened = "before" in found and linear.rows * linear.columns <= MAX_WIDENED_WEIGHTS
+        options |= {"weight_format": "fp8_tensor", "x_format": None if is_widened else BY_TOKEN}
+    else:
+        found[DEFAULT] = rk.ProjectionForward(**options)
+    return found | {OURS: rk.ProjectionForward(**options, constant_weights=True)}
+
+
+def warm_up(linear: Linear) -> None:
+    for op in ops(linear).values():
+        op.prepare()
 
 
 def measure(linear: Linear, tokens: int, blocks: int) -> dict[str, Any]:
-    """Microseconds a call. Each follows a small kernel of torch's, whose time is in both figures."""
+    """Microseconds a call. Each follows a small kernel of torch's, whose time is in every figure."""
     with timing_stream():
         x, weights = random(tokens, linear.columns, device="cuda"), _weights(linear)
-        ways, out = _ways(linear, x)
-        outputs = []
-        for way in ways.values():
+        ways = {name: _way(linear, name, x) for name in (PEER, OURS, DEFAULT) if name in (PEER, *ops(linear))}
+        results = []
+        for way, read in ways.values():
             way(weights[0])
-            outputs.append(out.float())
-            out.zero_()
-        if not (outputs[0] - outputs[1]).norm() < 2**-6 * outputs[0].norm():
+            results.append(read())
+        if not are_close(results[1:], results[:1] * (len(ways) - 1), 2**-4 if linear.is_fp8 else 2**-6):
             raise WrongResultError(linear.label)
 
         def after_a_kernel(way: Callable[[Tensor], None], weight: Tensor) -> None:
             x.neg_()
             way(weight)
 
-        calls = {name: [partial(after_a_kernel, way, weight) for weight in weights] for name, way in ways.items()}
+        calls = {name: [partial(after_a_kernel, way, weight) for weight in weights] for name, (way, _) in ways.items()}
         samples = timing.paired({name: timing.gpu_timer(each, cold=False) for name, each in calls.items()}, blocks)
-    shape = {"epilogue": linear.epilogue, "rows": linear.rows, "columns": linear.columns, "heads": linear.heads}
-    return {**shape, "tokens": tokens, **{name: timing.summarize(times)[0] for name, times in samples.items()}}
+    shape = {name: getattr(linear, name) for name in ("epilogue", "rows", "columns", "heads", "is_fp8")}
+    return {**shape, "tokens": tokens, "times": [timing.summarize(times)[0] for times in samples.values()]}
 
 
 @lru_cache(maxsize=1)
 def _weights(linear: Linear) -> list[Tensor]:
-    count = min(max(2, round(LEAST_BYTES / (DTYPE.itemsize * linear.rows * linear.columns))), MOST_WEIGHTS)
+    dtype = torch.float8_e4m3fn if linear.is_fp8 else DTYPE
+    count = min(max(2, round(LEAST_BYTES / (dtype.itemsize * linear.rows * linear.columns))), MOST_WEIGHTS)
     torch.cuda.empty_cache()
-    return [random(linear.rows, linear.columns, device="cuda").mul_(linear.columns**-0.5) for _ in range(count)]
+    size = 1 if linear.is_fp8 else linear.columns**-0.5
+    weights = [random(linear.rows, linear.columns, device="cuda").mul_(size).to(dtype) for _ in range(count)]
+    torch.cuda.synchronize()
+    return weights
 
 
-def _ways(linear: Linear, x: Tensor) -> tuple[dict[str, Callable[[Tensor], None]], Tensor]:
-    """cuBLAS followed by our op, and the projection, with the tensor that both write."""
-    then, projection = warm_up(linear)
-    tokens, widths = len(x), [linear.rows]
-    out = x.new_zeros(tokens, linear.rows // 2 if linear.epilogue == "gate" else linear.rows)
-    arguments: dict[str, Any] = {"out": out}
+def _way(linear: Linear, name: str, x: Tensor) -> tuple[Callable[[Tensor], None], Callable[[], Tensor]]:
+    """A call that takes a weight, and one that reads its result."""
+    before, after = (ops(linear).get(each) for each in ("before", "after"))
+    op = None if name == PEER else ops(linear)[name]
+    arguments, widths, read = _outputs(linear, op.options["then"] if op else after, x)
+    product = x.new_empty(len(x), linear.rows) if after else arguments["out"]
+    takes_codes = op.options["x_format"] if op else linear.is_fp8
+    values, x_scale = BY_TOKEN.quantize(x) if takes_codes else (x, None)
+    scale = x.new_full([1], linear.columns**-0.5, dtype=torch.float32) if linear.is_fp8 else None
+
+    def way(weight: Tensor) -> None:
+        if before and takes_codes:
+            before.execute(x, out=values, scales_out=x_scale)
+        if op:
+            op.execute(values, weight, weight_scale=scale, x_scale=x_scale, **arguments)
+            return
+        if linear.is_fp8:
+            peers.vllm_ops().cutlass_scaled_mm(product, values, weight.T, x_scale, scale, None)
+        else:
+            torch.mm(x, weight.T, out=product)
+        if after:
+            after.execute(*product.split(widths, dim=1), **arguments)
+
+    return way, read
+
+
+def _outputs(linear: Linear, then: Any, x: Tensor) -> tuple[dict[str, Any], list[int], Callable[[], Tensor]]:
+    """The arguments of `then` but for its inputs, the widths of those, and a call that reads its result."""
+    tokens = len(x)
     if linear.heads:
         heads, kv_heads, head_dim, normed = linear.heads
         widths = [count * head_dim for count in (heads, kv_heads, kv_heads)]
-        (slots, pages), out = shuffled_slots(tokens, PAGE_SIZE, "cuda"), x.new_zeros(tokens, widths[0])
+        (slots, pages), q = shuffled_slots(tokens, PAGE_SIZE, "cuda"), x.new_zeros(tokens, widths[0])
         k_cache, v_cache = x.new_zeros(2, pages, PAGE_SIZE, kv_heads, head_dim)
-        arguments = {"q_out": out, "k_cache": k_cache, "v_cache": v_cache, "slots": slots}
-        arguments["positions"] = text_positions(tokens, "cuda")
-        arguments |= dict.fromkeys(["q_weight", "k_weight"] if normed else [], x.new_ones(head_dim))
-
-    def cublas(weight: Tensor) -> None:
-        if then:
-            then.execute(*functional.linear(x, weight).split(widths, dim=1), **arguments)
-        else:
-            torch.mm(x, weight.T, out=out)
-
-    return {"cublas": cublas, "ours": lambda weight: projection.execute(x, weight, **arguments)}, out
+        arguments = {"q_out": q, "k_cache": k_cache, "v_cache": v_cache, "slots": slots}
+        arguments["positions"] = torch.arange(tokens, device="cuda") * 61
+        return (
+            arguments | dict.fromkeys(["q_weight", "k_weight"] if normed else [], x.new_ones(head_dim)),
+            widths,
+            q.float,
+        )
+    width = then.options["width"] if then else linear.rows
+    if quantize := then and then.options["quantize"]:
+        codes, scales = quantize.allocate((tokens, width))
+        return {"out": codes, "scales_out": scales}, [linear.rows], partial(quantize.dequantize, codes, scales)
+    out = x.new_zeros(tokens, width)
+    return {"out": out}, [linear.rows], out.float
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -161,8 +214,8 @@ def main(arguments: list[str] | None = None) -> None:
     cases, failures = runner.run(linears(), sys.modules[__name__], BLOCKS, options.jobs)
     merged: dict[str, dict[str, Any]] = {}
     for case in cases:
-        tokens, times = case.pop("tokens"), [case.pop("cublas"), case.pop("ours")]
-        merged.setdefault(str(case), case | {"cublas_and_ours": {}})["cublas_and_ours"][tokens] = times
+        tokens, times = case.pop("tokens"), case.pop("times")
+        merged.setdefault(str(case), case | {"times": {}})["times"][tokens] = times
     results.save(options.output, results.describe_run(options.commit, start), list(merged.values()))
     if failures:
         raise SystemExit("\n".join(["incomplete:", *failures]))

@@ -12,11 +12,10 @@ from benchmark.layer.columns import COLUMNS, FREE, PARTS, PROJECTIONS, Eager
 from benchmark.layer.models import Batch, Model, Weights, stack
 from benchmark.measure import WrongResultError, are_close, timing_stream
 from benchmark.workload import OURS
+from rope_kernels.ops.projection.direct.spec import BLOCK_TOKENS
 
 # Several roundings to BF16, which the columns make in different places. A wrong pairing or slot is over 0.5.
 TOLERANCE = 2**-5
-# As in the plugins.
-MAX_PROJECTED_TOKENS = 32
 
 
 def warm_up(model: Model) -> None:
@@ -31,7 +30,7 @@ def checked_columns(model: Model, tokens: int) -> dict[str, Eager]:
     """Those that are installed and take that many tokens."""
     columns = {}
     for name in COLUMNS:
-        if name != PROJECTIONS or tokens <= MAX_PROJECTED_TOKENS:
+        if name != PROJECTIONS or tokens <= BLOCK_TOKENS:
             column = _column(name, model)
             try:
                 if not agrees(column, stack(model, "cuda")[0], tokens) and name != FREE:

@@ -59,12 +59,8 @@ def wait(barrier: Index, parity: Index) -> None:
 
 
 def release_to_cluster() -> None:
-    """Order this thread's writes to shared memory before a later `arrive_remote`. A full fence would reach L2."""
+    """Order this thread's writes to shared memory before a relaxed arrival. A full fence would reach L2."""
     ptx("fence.release.sync_restrict::shared::cta.cluster;")
-
-
-def arrive_remote(barrier: Index) -> None:
-    ptx("mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [{$r0}];", barrier)
 
 
 def wait_for_cluster(barrier: Index) -> None:

@@ -14,6 +14,8 @@ H100, H200 = "NVIDIA H100 80GB HBM3", "NVIDIA H200"
 HIGHEST_LIMIT = 64
 # Where the user asks for projections on a GPU that we have not timed.
 UNTIMED_LIMIT = 16
+# Up to this many FP8 weights, converting them for a 16-bit `x` takes no longer than a quantizer's launch.
+MAX_WIDENED_WEIGHTS = 20 * 10**6
 # From this many products in its QKV projection, a layer takes the GPU a millisecond, which hides the host's work.
 GPU_BOUND_PRODUCTS = 5 * 10**10
 

@@ -22,10 +22,11 @@ from rope_kernels.integrations.transformers.probing import (
     require_same_results,
 )
 from rope_kernels.integrations.transformers.rewiring import Swap, subclass
+from rope_kernels.ops.projection.direct.spec import BLOCK_TOKENS
 from rope_kernels.runtime import tracing
 
 # Above this, cuBLAS is the faster for weights that are not known to be constant.
-MAX_TOKENS = 32
+MAX_TOKENS = BLOCK_TOKENS
 
 
 @dataclass(frozen=True)

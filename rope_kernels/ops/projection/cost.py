@@ -15,13 +15,14 @@ MEMORY_RATE, RING_RATE, WIDENING_RATE = 24e3, 72e3, 30e3
 SPLIT_COST, CROWDING_COST = 0.3, 1.5
 # From this many bytes of weights a block, a deeper ring gains more than the next kernel's early start.
 LONG_BLOCK_BYTES = 384 * 1024
+LONG_ROW = 7168
 # One tile serves every number of tokens, since its split fixes the bits. It is chosen for these.
 WEIGHED_TOKENS = (8, 32, 64)
 
 
 def fastest(direct: DirectSpec, gpu: Gpu) -> ProjectionSpec:
     """This spec, or a ring for the same projection if that should be the faster on this GPU."""
-    if not gpu.has_wgmma or not (direct.weight_format or direct.constant_weights):
+    if not gpu.has_wgmma or not (direct.weight_format or direct.constant_weights or _has_long_rows(direct)):
         return direct
     return next(iter(ranked_rings(direct, gpu.sm_count)), direct)
 
@@ -44,6 +45,11 @@ def ring_time(ring: RingSpec, sm_count: int, tokens: int) -> float:
     # A soft maximum, since the two overlap less well as they come close.
     streaming: float = (from_memory**4 + busiest_sm**4) ** 0.25
     return streaming + SPLIT_COST * (ring.split_k - 1) + CROWDING_COST * (ring.blocks > sm_count)
+
+
+def _has_long_rows(spec: ProjectionSpec) -> bool:
+    """With no early start, a ring is half a microsecond behind at one token, unless it gains by its split."""
+    return spec.in_features >= LONG_ROW or spec.in_features >= max(LONG_ROW // 2, 3 * spec.out_features)
 
 
 def _gains_by_own_sm(ring: RingSpec, sm_count: int) -> bool:

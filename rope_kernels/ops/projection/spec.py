@@ -23,8 +23,8 @@ PROMOTION_COLUMNS = 2**14
 
 
 def usable_sms(sm_count: int, cluster: int) -> int:
-    """A cluster lies within one GPC, so those of more than two blocks leave about one SM in eleven unused."""
-    return sm_count - sm_count // 11 if cluster > 2 else sm_count
+    """A cluster lies within one GPC, so those of more than two blocks leave some SMs unused."""
+    return sm_count - sm_count // {3: 8, 6: 4}.get(cluster, 11) if cluster > 2 else sm_count
 
 
 @dataclass(frozen=True)

@@ -148,6 +148,8 @@ def test_every_layer_is_swapped_and_undone(form, quantize, device):
 def test_x_is_quantized_only_on_request_and_then_as_the_layer_does(form, device):
     x = rows(MAX_TOKENS, device)
     x[:, :128] *= 5  # it saturates a static scale, and sets one group's scale apart
+    # Each group's largest value is a prime over a power of two, so that no code is a tie for a last bit to decide.
+    x[:, 0], x[:, 128] = 251 / 8, 251 / 32
     ours, stock = up_projections(form, device)
     exact = x.float() @ dequantized(stock.weight, scale_of(stock)).T
     assert distance(ours(x), exact) < 2**-8 < 2**-6 < distance(stock(x), exact)

@@ -9,7 +9,7 @@ from rope_kernels.dsl import shared
 from rope_kernels.dsl.cluster import Combine, warp_all_reduce
 from rope_kernels.dsl.kernel import Thread, keep_alive
 from rope_kernels.dsl.memory import offset, prefetch
-from rope_kernels.dsl.select import all_of, when, where
+from rope_kernels.dsl.select import Condition, all_of, when, where
 from rope_kernels.dsl.tma import Matrix, placeholder_map
 from rope_kernels.ops.projection.epilogue_kernels import GemmResults, ProjectionKernel
 from rope_kernels.ops.projection.ring.mainloop import Mainloop
@@ -50,23 +50,25 @@ class RingKernel(ProjectionKernel):
             self.pdl.trigger()
         when(thread == 0, Producer(ring, weight, x).set_up)
         cute.arch.sync_threads()
-        if is_split:
-            cute.arch.cluster_arrive_relaxed()
 
-        # Run the GEMM. A block's barriers must exist before another arrives at them.
+        # Run the GEMM.
         when(warp == producer, lambda: _in_one_thread(lambda: Producer(ring, weight, x).run(self.pdl)))
-        if is_split:
-            cute.arch.cluster_wait()
         self._prefetch_row_factors(ring, arguments, thread)
         is_mma_warp = warp < tiles.mma_threads // WARP
         when(is_mma_warp, lambda: Mainloop(ring, arguments, warp, thread % WARP).run(tokens, self.pdl))
+        if is_split:
+            shared.release_to_cluster()
+            cute.arch.cluster_arrive_relaxed()
 
         # Run the epilogue. The warps that have waited for it come first.
         place = where(is_mma_warp, thread + self.tiling.epilogue_threads, thread - tiles.mma_threads)
-        when(warp != producer, lambda: self._epilogue(ring, arguments, place, tokens))
+        items = (tokens + (self.spec.split_k - 1) - ring.split) // self.spec.split_k * tiles.lanes
+        first_item = where(warp == producer, items, place - place % WARP)
+        when(first_item < items, lambda: self._epilogue(ring, arguments, place, items, tokens))
 
-        # A block's sums must outlast their readers.
+        # A block's sums must outlast their readers. Each thread has to wait once before it arrives again.
         if is_split:
+            when(first_item >= items, cute.arch.cluster_wait)
             cute.arch.cluster_arrive_relaxed()
             cute.arch.cluster_wait()
 
@@ -79,24 +81,24 @@ class RingKernel(ProjectionKernel):
         if spec.weight_format:
             prefetch(OperandScales(spec, arguments).weight_address(row, 0), exists)
 
-    def _epilogue(self, ring: Ring, arguments: Any, place: Uint32, tokens: Uint32) -> None:
+    def _epilogue(self, ring: Ring, arguments: Any, place: Uint32, count: Uint32, tokens: Uint32) -> None:
         """The blocks of a cluster take the tokens in turn. Spare threads load as the first does, and store nothing."""
         lanes, blocks = self.tiles.lanes, self.spec.split_k
-        count, first_tile = (tokens + (blocks - 1) - ring.split) // blocks * lanes, ring.tile * lanes
+        first_tile = ring.tile * lanes
 
         def work(item: Uint32) -> None:
             token, tile = item // lanes * blocks + ring.split, first_tile + item % lanes
             exists = all_of(item < count, self.spec.epilogue.lanes % lanes == 0 or tile < self.spec.epilogue.lanes)
             thread = Thread(where(exists, token, Uint32(0)), where(exists, tile, first_tile), False, tokens, exists)
-            self.epilogue.run(RingResults(ring, arguments, thread))
+            self.epilogue.run(RingResults(ring, arguments, thread, is_first=item == place))
 
         _in_whole_warps(place, count, self.tiles.threads - WARP, work)
 
 
 class RingResults(GemmResults):
-    def __init__(self, ring: Ring, arguments: Any, thread: Thread) -> None:
+    def __init__(self, ring: Ring, arguments: Any, thread: Thread, is_first: Condition) -> None:
         super().__init__(ring.spec, arguments, thread)
-        self.ring = ring
+        self.ring, self.is_first = ring, is_first
 
     def read_sums(self) -> list[Float32]:
         ring, blocks = self.ring, self.ring.spec.split_k
@@ -104,7 +106,7 @@ class RingResults(GemmResults):
         starts = [shared.in_block(start, rank) for rank in range(blocks)] if blocks > 1 else [start]
         places = [self._place(value) for value in range(0, len(self.rows), SUM_VECTOR)]
         if blocks > 1:
-            shared.wait_for_cluster(ring.sums_ready)
+            when(self.is_first, cute.arch.cluster_wait)
         else:
             shared.wait(ring.sums_ready, 0)
         splits = [

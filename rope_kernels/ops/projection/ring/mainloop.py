@@ -37,7 +37,8 @@ class Mainloop:
         _each_k_tile(self.tiles.k_tiles, self._consume)
         sync_mma_warps(self.ring)  # the sums overwrite the ring
         self._store_sums()
-        self._announce_sums()
+        if self.spec.split_k == 1:
+            shared.arrive(self.ring.sums_ready)
 
     def _consume(self, k_tile: Uint32) -> None:
         ring = self.ring
@@ -101,16 +102,6 @@ class Mainloop:
         corner = self.ring.start + 2 * self.quarter * stride + 4 * (self.warp_row + self.group)
         for tile, sums in enumerate(self.sums):
             _store_tile(corner + 4 * tile * MMA_ROWS, stride, sums)
-
-    def _announce_sums(self) -> None:
-        ring, blocks = self.ring, self.spec.split_k
-        if blocks == 1:
-            cute.arch.sync_warp()
-            when(self.lane == 0, lambda: shared.arrive(ring.sums_ready))
-        else:
-            shared.release_to_cluster()
-            cute.arch.sync_warp()
-            when(self.lane < blocks, lambda: shared.arrive_remote(shared.in_block(ring.sums_ready, self.lane)))
 
 
 def _store_tile(corner: Uint32, token_stride: int, sums: Fragment) -> None:

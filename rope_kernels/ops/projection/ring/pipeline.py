@@ -18,7 +18,7 @@ class Ring:
     Attributes:
         tile: Which rows the block has. The blocks of a cluster have the same.
         split: Which columns, and its rank in the cluster.
-        sums_ready: The barrier at which every MMA warp of the cluster arrives.
+        sums_ready: With no split, the barrier at which every MMA thread arrives. A cluster has its own.
     """
 
     def __init__(self, spec: RingSpec, tiling: RingTiling) -> None:
@@ -33,7 +33,7 @@ class Ring:
         for stage in range(self.tiling.stages):
             shared.init_barrier(self.full(stage), 1)
             shared.init_barrier(self.empty(stage), mma_warps)
-        shared.init_barrier(self.sums_ready, mma_warps * self.spec.split_k)
+        shared.init_barrier(self.sums_ready, self.tiles.mma_threads)
         cute.arch.mbarrier_init_fence()
 
     def full(self, k_tile: Index) -> Index:
