@@ -20,6 +20,7 @@ from benchmark.measure import WrongResultError, are_close, timing_stream
 from benchmark.suites.fused import PAGE_SIZE, shuffled_slots
 from benchmark.workload import DTYPE, random
 from rope_kernels.integrations.engines.token_limits import MAX_WIDENED_WEIGHTS
+from rope_kernels.ops.projection.spec import TOKEN_TILES
 
 BLOCKS = 7
 # The order of a case's times: the peer, a projection with constant weights, and in BF16 one without.
@@ -70,7 +71,7 @@ class Linear:
     columns: int
     heads: tuple[int, int, int, bool] | None = None
     is_fp8: bool = False
-    tokens: tuple[int, ...] = (1, 8, 16, 32, 64)
+    tokens: tuple[int, ...] = ()
 
     @property
     def label(self) -> str:
@@ -83,7 +84,8 @@ def linears() -> list[Linear]:
         found.append(Linear("prologue", (heads + 2 * kv_heads) * head_dim, hidden, (heads, kv_heads, head_dim, normed)))
         found.append(Linear("plain", hidden, heads * head_dim))
         found += [Linear("gate", 2 * mlp, hidden), Linear("plain", hidden, mlp)] if mlp else []
-    return [replace(each, is_fp8=is_fp8) for is_fp8 in (False, True) for each in dict.fromkeys(found)]
+    both = [replace(each, is_fp8=is_fp8) for is_fp8 in (False, True) for each in dict.fromkeys(found)]
+    return [replace(each, tokens=(1, *(n for n in TOKEN_TILES if n <= ops(each)[OURS].max_tokens))) for each in both]
 
 
 @cache
@@ -123,7 +125,8 @@ def measure(linear: Linear, tokens: int, blocks: int) -> dict[str, Any]:
     """Microseconds a call. Each follows a small kernel of torch's, whose time is in every figure."""
     with timing_stream():
         x, weights = random(tokens, linear.columns, device="cuda"), _weights(linear)
-        ways = {name: _way(linear, name, x) for name in (PEER, OURS, DEFAULT) if name in (PEER, *ops(linear))}
+        names = [name for name in (OURS, DEFAULT) if name in ops(linear) and tokens <= ops(linear)[name].max_tokens]
+        ways = {name: _way(linear, name, x) for name in (PEER, *names)}
         results = []
         for way, read in ways.values():
             way(weights[0])

@@ -6,10 +6,10 @@ import io
 
 from elftools.elf.elffile import ELFFile
 
-from tests.ops.projection.geometries import BRANCHES, FP8_FORMS, FP8_MODELS, LONG, MODELS, QUANTIZING
+from tests.ops.projection.geometries import BRANCHES, FP8_FORMS, FP8_MODELS, LONG, MODELS, QUANTIZING, WIDE_MODELS
 from tests.support.geometries import COMPILED
 
-PROJECTIONS = MODELS | BRANCHES | LONG | QUANTIZING | FP8_FORMS | FP8_MODELS
+PROJECTIONS = MODELS | BRANCHES | LONG | QUANTIZING | FP8_FORMS | FP8_MODELS | WIDE_MODELS
 GEOMETRIES = COMPILED | {f"projection-{name}": geometry for name, geometry in PROJECTIONS.items()}
 
 

@@ -166,6 +166,9 @@ class Projections(Chain):
         }
         self.ops = {name: rk.ProjectionForward(**own, **common).prepare(device) for name, own in options.items()}
 
+    def serves(self, tokens: int) -> bool:
+        return all(tokens <= op.max_tokens for op in self.ops.values())
+
     def qkv(self, x: Operand, weights: Any, batch: Batch) -> Tensor:
         q = self.allocate(None, len(x.values), self.model.widths[0])[0].values
         self.project("qkv", x, weights.qkv, q_out=q, **prologue_arguments(self.model, weights, batch))

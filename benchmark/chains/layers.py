@@ -34,7 +34,7 @@ class Layer:
     suite: ClassVar[str] = "chains"
     model: Model
     weight_format: Any
-    tokens: tuple[int, ...] = (1, 8, 32, 64)
+    tokens: tuple[int, ...]
 
     @property
     def label(self) -> str:
@@ -76,4 +76,8 @@ def _stored(weight_format: str | None, weight: Tensor) -> Operand:
     return Operand((blocks / scale).to(FP8).view(rows, columns), scale[:, 0, :, 0].contiguous())
 
 
-LAYERS = [Layer(model, weight_format) for model in MODELS for weight_format in X_FORMATS]
+LAYERS = [
+    Layer(model, weight_format, (1, 8, 32, 64) if weight_format else (1, 8, 32, 64, 128))
+    for model in MODELS
+    for weight_format in X_FORMATS
+]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import rope_kernels as rk
-from tests.ops.projection.geometries import BRANCHES, FP8_FORMS, SMALL
+from tests.ops.projection.geometries import BRANCHES, FP8_FORMS, SMALL, SMALL_WIDE
 from tests.support.calls import IN_PLACE, OUT_OF_PLACE, OWN_TABLE
 from tests.support.geometries import COLUMNS, FORMATS, MXFP8, activation, fused, latent, norm, rope, tail, vision
 from tests.support.memory import assert_same_bits
@@ -49,6 +49,7 @@ GEOMETRIES = {
     "tail-columns": tail(3, 128, quantize=COLUMNS, **OWN_TABLE),
     "tail-round-trip": tail(3, 96, rotary_dim=6, quantize=rk.MXFP4(), round_trip=True),
     "norm-1001": norm(1001, residual=True),
+    "norm-out": norm(1001, residual=True, residual_out=True),
     "norm-2880": norm(2880),
     "norm-72": norm(72, residual=True),
     "latent-odd": latent(3, latent_dim=36, rotary_dim=6, nope_dim=10, norm="row", cache_format=rk.StaticFP8()),
@@ -94,6 +95,15 @@ def test_every_variant_of_a_projection(geometry):
             call = geometry.call(tokens, "cpu")
             with mainloop():
                 call.check(lambda call=call: run_on_gpu(geometry, call))
+
+
+@pytest.mark.gpu
+@over("geometry", {name: SMALL_WIDE[name] for name in ("constant-prologue", "constant-static")})
+@pytest.mark.parametrize("split_k", [1, 2])
+def test_a_wide_projection(geometry, split_k):
+    call = geometry.call(101, "cpu")
+    with on_ring(128, split_k):
+        call.check(lambda: run_on_gpu(geometry, call))
 
 
 @pytest.mark.gpu

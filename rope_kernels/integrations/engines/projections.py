@@ -13,7 +13,7 @@ from rope_kernels.integrations.engines.calls import prepared
 from rope_kernels.integrations.engines.fallbacks import REFUSALS, Unsupported, fall_back, passed_on, served
 from rope_kernels.integrations.engines.gemms import GEMMS, GROUPS, Gemm, Operand, Weights, allocate
 from rope_kernels.integrations.engines.token_limits import MAX_WIDENED_WEIGHTS, token_limit
-from rope_kernels.ops.projection.op import IDENTITY
+from rope_kernels.ops.projection.epilogues import IDENTITY
 from rope_kernels.ops.projection.spec import SCALE_BLOCK
 
 # Set on a linear layer that its parent runs with an epilogue, so that it is seldom called by itself.

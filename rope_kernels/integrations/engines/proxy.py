@@ -53,7 +53,7 @@ class FusedLayer:
 
     def __init__(self, layer: nn.Module, variants: list[Variant], host_bound: range) -> None:
         self.layer, self.variants, self.function = layer, variants, forward_function(layer)
-        self.host_bound = host_bound
+        self.host_bound, self.max_tokens = host_bound, host_bound.start - 1
         _, *names = inspect.signature(self.function).parameters
         self.input = next((index, name) for index, name in enumerate(names) if "position" not in name)
         self._ours, self._theirs = partial(_forward, self), vars(layer).get("forward")

@@ -6,7 +6,7 @@ from torch import Tensor
 from rope_kernels.integrations.engines.releases import EngineChanged
 
 # Within every limit of a projection, and past them all.
-FEW_TOKENS, MANY_TOKENS = 3, 67
+FEW_TOKENS, MANY_TOKENS = 3, 131
 
 
 def noise(*shape: int, like: Tensor) -> Tensor:

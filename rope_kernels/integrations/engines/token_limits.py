@@ -11,7 +11,8 @@ from rope_kernels.integrations.engines.gemms import Gemm
 Epilogue = Literal["plain", "gate", "prologue"]
 
 H100, H200 = "NVIDIA H100 80GB HBM3", "NVIDIA H200"
-HIGHEST_LIMIT = 64
+# Up to here our norm gains beside any GEMM, even with no quantizer.
+NORM_LIMIT = 64
 # Where the user asks for projections on a GPU that we have not timed.
 UNTIMED_LIMIT = 16
 # Up to this many FP8 weights, converting them for a 16-bit `x` takes no longer than a quantizer's launch.

@@ -16,7 +16,7 @@ from vllm.utils.torch_utils import direct_register_custom_op
 
 import rope_kernels as rk
 from rope_kernels.integrations.engines.plugin import FUSION
-from rope_kernels.integrations.engines.token_limits import HIGHEST_LIMIT, gpu_bound_tokens
+from rope_kernels.integrations.engines.token_limits import NORM_LIMIT, gpu_bound_tokens
 from rope_kernels.integrations.vllm.norm_pass import CHECKED_NORMS, NormPass
 
 # It runs before vLLM's own passes, some of which look for a GEMM.
@@ -45,24 +45,26 @@ def fuses_communication(config: Any) -> bool:
 
 def split_range(config: Any, model: nn.Module) -> None:
     """Split vLLM's compile range where our graphs would differ, and only there: each takes time to compile."""
-    if (chooser := our_pass(config)) and any(hasattr(module, FUSION) for module in model.modules()):
+    fusions = [getattr(module, FUSION) for module in model.modules() if hasattr(module, FUSION)]
+    if (chooser := our_pass(config)) and fusions:
         ends = config.compilation_config.compile_ranges_endpoints
-        own = [end for end in (HIGHEST_LIMIT, chooser.replayed, chooser.host_bound) if end < max(ends)]
-        config.compilation_config.compile_ranges_endpoints = sorted({*ends, *own})
+        projected = max([NORM_LIMIT, *(getattr(fusion, "max_tokens", 0) for fusion in fusions)])
+        own = {max(projected, end) for end in (0, chooser.replayed, chooser.host_bound)}
+        config.compilation_config.compile_ranges_endpoints = sorted({*ends, *(end for end in own if end < max(ends))})
 
 
 class ChooseByRange(InductorPass):  # type: ignore[misc]
     """Picks our code or vLLM's for a compile range.
 
     Attributes:
-        replayed: The most tokens that CUDA graphs replay, or that a projection takes.
+        replayed: The most tokens that CUDA graphs replay in any kind of step, and at least those of a short decode.
         host_bound: The most at which the host holds up a step that they do not replay.
     """
 
     def __init__(self, config: Any) -> None:
         compilation, model, parallel = config.compilation_config, config.model_config, config.parallel_config
         replays_prefills = compilation.cudagraph_mode.mixed_mode() != CUDAGraphMode.NONE
-        self.replayed = max(compilation.max_cudagraph_capture_size if replays_prefills else 0, HIGHEST_LIMIT)
+        self.replayed = max(compilation.max_cudagraph_capture_size if replays_prefills else 0, NORM_LIMIT)
         heads = model.get_num_attention_heads(parallel) + 2 * model.get_num_kv_heads(parallel)
         qkv_weights = max(1, model.get_hidden_size() * heads * model.get_head_size())
         speed = 1 if config.quant_config is None else 2  # of its GEMMs
@@ -75,17 +77,16 @@ class ChooseByRange(InductorPass):  # type: ignore[misc]
 
     def __call__(self, graph: fx.Graph) -> None:
         fewest_tokens = get_pass_context().compile_range.start
-        ends = [HIGHEST_LIMIT, self.replayed, self.host_bound]
-        needed = (FEW_TOKENS, GRAPHS, inf, PREFILLS)[bisect_left(ends, fewest_tokens)]
+        needed = (GRAPHS, inf, PREFILLS)[bisect_left([self.replayed, self.host_bound], fewest_tokens)]
         for node in graph.find_nodes(op="call_function", target=torch.ops.vllm.rope_kernels_either.default):
-            ours, theirs, reach = node.args
-            node.replace_all_uses_with(ours if reach >= needed else theirs)
+            ours, theirs, max_tokens, reach = node.args
+            node.replace_all_uses_with(ours if fewest_tokens <= max_tokens or reach >= needed else theirs)
             graph.erase_node(node)
         graph.eliminate_dead_code()
-        NormPass(graph, needed == FEW_TOKENS and self.has_graphs, self.fuses_communication).run()
+        NormPass(graph, fewest_tokens <= NORM_LIMIT and self.has_graphs, self.fuses_communication).run()
 
 
-def _either(ours: Tensor, theirs: Tensor, reach: int) -> Tensor:
+def _either(ours: Tensor, theirs: Tensor, max_tokens: int, reach: int) -> Tensor:
     """Marks two ways to one result, for the pass to choose from."""
     return ours.clone()
 

@@ -100,7 +100,7 @@ def _apply(
     if is_dynamo_compiling():
         out: Tensor = torch.ops.vllm.rope_kernels_linear(x, None, *fusion.gemm.weights(layer, bias), fusion.max_tokens)
         if reach is not None:
-            out = torch.ops.vllm.rope_kernels_either(out, theirs(layer, x, bias), reach)
+            out = torch.ops.vllm.rope_kernels_either(out, theirs(layer, x, bias), fusion.max_tokens, reach)
         return out
     # An eager call skips the dispatcher, which would cost the host as much again.
     if is_within("linear", operand := Operand(x), fusion.max_tokens):

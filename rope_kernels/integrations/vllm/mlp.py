@@ -128,7 +128,7 @@ def _activate(gate: Gate, product: Deferred, down_proj: Any = None) -> Tensor:
     rows = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
     out: Tensor = (torch.ops.vllm.rope_kernels_gated_linear if is_compiling() else gated_linear)(*gate.arguments(rows))
     if is_compiling() and gate.reach is not None:
-        out = torch.ops.vllm.rope_kernels_either(out, gate.as_vllm(rows), gate.reach)
+        out = torch.ops.vllm.rope_kernels_either(out, gate.as_vllm(rows), gate.max_tokens, gate.reach)
     return out if product.dim() == 2 else out.view(*product.shape[:-1], out.shape[-1])
 
 
@@ -148,5 +148,5 @@ def _run_mlp(
     out: Tensor = (torch.ops.vllm.rope_kernels_fp8_mlp if is_compiling() else fp8_mlp)(*arguments)
     if is_compiling() and gate.reach is not None:
         theirs = engines_product(down, gate.as_vllm(x), bias)
-        out = torch.ops.vllm.rope_kernels_either(out, theirs, gate.reach)
+        out = torch.ops.vllm.rope_kernels_either(out, theirs, gate.max_tokens, gate.reach)
     return out

@@ -77,7 +77,7 @@ def attend(
             )
             theirs, key, value = _run_layers(attn, query, key, value, q.norm is not None, q.positions, table)
             torch.ops.vllm.rope_kernels_write_cache(theirs, key, value, _encode_layer_name(attn.layer_name))
-            q_out = torch.ops.vllm.rope_kernels_either(q_out, theirs, PREFILLS)
+            q_out = torch.ops.vllm.rope_kernels_either(q_out, theirs, max_tokens, PREFILLS)
     else:
         launch(*inputs, q_out, *weights, q.positions, table, attn.layer_name)
     result: Tensor = attn.forward(q_out, None, None, output_shape, output_dtype or x.dtype)

@@ -4,12 +4,14 @@ from abc import ABC, abstractmethod
 from math import gcd
 from typing import Any
 
+from rope_kernels.ops.activation.language import Formula
 from rope_kernels.ops.activation.spec import ActivationSpec
 from rope_kernels.ops.fused.spec import FusedSpec
 from rope_kernels.spec import Index, Tiling
 
 # The GEMM results that a thread takes, where the geometry allows.
 VALUES_PER_THREAD = 8
+IDENTITY = Formula("plain", "plain", (), (0,))
 KERNELS = "rope_kernels.ops.projection.epilogue_kernels"
 
 
@@ -28,6 +30,7 @@ class Epilogue(ABC):
         unit_lanes: The fewest lanes that need no others, and whose rows are neighbours in each of those parts.
         unit_rows: How many rows they have in all, or 0 if that varies.
         has_own_loads: It waits for memory before it needs the GEMM's results.
+        is_identity: It only stores them.
     """
 
     kernel: str
@@ -36,7 +39,7 @@ class Epilogue(ABC):
     run_starts: tuple[int, ...] = (0,)
     unit_lanes: int
     unit_rows: int
-    has_own_loads = False
+    has_own_loads = is_identity = False
 
     def __init__(self, spec: Any, inputs: dict[str, int], vector: int) -> None:
         self.spec, self.inputs, self.vector = spec, inputs, vector
@@ -60,6 +63,7 @@ class ActivationEpilogue(Epilogue):
         vector = gcd(spec.width if spec.quantizer else spec.widest_vector, VALUES_PER_THREAD // parts)
         super().__init__(spec, {"x": spec.width * parts}, vector)
         self.kernel = f"{KERNELS}:{'Quantizing' if spec.quantizer else 'Activation'}EpilogueKernel"
+        self.is_identity = spec.formula == IDENTITY and not spec.quantizer
         self.run_starts = (0, spec.width) if spec.gating == "halves" else (0,)
         self.reduced_lanes = self.unit_lanes = self.tiles.lanes
         self.unit_rows = self.unit_lanes * self.values

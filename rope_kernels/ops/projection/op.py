@@ -15,12 +15,11 @@ from rope_kernels.checks.tensors import Matrix, Rows, Sizes, Table, TensorSpec, 
 from rope_kernels.checks.views import View
 from rope_kernels.dtypes import STORAGE_TYPES, TORCH_TYPES
 from rope_kernels.ops.activation import ActivationForward
-from rope_kernels.ops.activation.language import Formula
 from rope_kernels.ops.activation.op import AS_BYTES, modes_within
 from rope_kernels.ops.fused import FusedRoPEForward
 from rope_kernels.ops.projection import cost, fp8
 from rope_kernels.ops.projection.direct.spec import DirectSpec
-from rope_kernels.ops.projection.epilogues import ActivationEpilogue, FusedEpilogue
+from rope_kernels.ops.projection.epilogues import IDENTITY, ActivationEpilogue, FusedEpilogue
 from rope_kernels.ops.projection.spec import MAX_TOKENS, ProjectionSpec, WeightFormat
 from rope_kernels.quantization import layouts
 from rope_kernels.quantization.formats import Format, has_byte_option
@@ -30,7 +29,6 @@ from rope_kernels.spec import Gpu
 
 MAX_FEATURES = 2**24
 HALF_DTYPES = (torch.bfloat16, torch.float16)
-IDENTITY = Formula("plain", "plain", (), (0,))
 EPILOGUES: dict[type, Any] = {FusedRoPEForward: FusedEpilogue, ActivationForward: ActivationEpilogue}
 # A mode's bit for a call whose `x_scale` is bytes. `AS_BYTES` is the same for its `scales_out`.
 X_AS_BYTES = 2 * AS_BYTES
@@ -60,7 +58,8 @@ class ProjectionForward(Forward):
         pdl: See `Forward`.
 
     Attributes:
-        max_tokens: 64. For more, run your own GEMM and then the `then` op.
+        max_tokens: 64. With `constant_weights` it is 128 for 16-bit weights, and for FP8 with no `then` where `x` is
+            codes and no scale changes along a row. For more, run your own GEMM and then the `then` op.
 
     Raises:
         TypeError: An option is of the wrong kind.
@@ -111,7 +110,8 @@ class ProjectionForward(Forward):
         self._epilogue: Any = self._then or ActivationForward(
             IDENTITY, width=integer("out_features", out_features), dtype=self._dtype, alignment=self._alignment
         )
-        inputs = self._spec(self._alignment, False).epilogue.inputs
+        spec = self._spec(self._alignment, False)
+        inputs, self.max_tokens = spec.epilogue.inputs, spec.token_tiles[-1]
         self._out_features = integer("out_features", sum(inputs.values()), maximum=MAX_FEATURES)
         if out_features is not None and integer("out_features", out_features) != self._out_features:
             raise ValueError(f"out_features must be {self._out_features}, which then reads, got {out_features}")
@@ -176,7 +176,9 @@ class ProjectionForward(Forward):
             tensor_specs["out"] = Table(self._dtype, "tokens", out.width, vector=out.vector).output()
         x, weight, vector = TORCH_TYPES[spec.x_dtype], TORCH_TYPES[spec.weight_dtype], gcd(16, columns)
         return {
-            "x": DecodeRows(x, "tokens", columns, vector=vector, option="x_format" * bool(self._weight_format)),
+            "x": DecodeRows(
+                x, "tokens", columns, self.max_tokens, vector=vector, option="x_format" * bool(self._weight_format)
+            ),
             "weight": Matrix(weight, rows, columns, vector=vector, hint=_WEIGHT_HINT, option="weight_format"),
             "bias": Weight(self._dtype, rows).only_if(self._bias, "the option bias is False"),
             **fp8.scale_specs(self._weight_format, spec.x_quantizer, rows, columns),
@@ -215,11 +217,13 @@ _WEIGHT_HINT = "That is [out_features, in_features], as nn.Linear holds it."
 
 @dataclass(frozen=True)
 class DecodeRows(Table):
+    max_tokens: int
+
     def describe(self, view: View, sizes: Sizes) -> Any:
         words = super().describe(view, sizes)
-        if sizes["tokens"] > MAX_TOKENS:
+        if sizes["tokens"] > self.max_tokens:
             raise LayoutError(
-                f"{view.name} must have at most {MAX_TOKENS} tokens, got {sizes['tokens']}: "
+                f"{view.name} must have at most {self.max_tokens} tokens, got {sizes['tokens']}: "
                 "run your own GEMM, and then the op that follows it"
             )
         return words

@@ -11,9 +11,9 @@ from rope_kernels.spec import DType, Quantizer, Spec
 Chosen = TypeVar("Chosen", bound="ProjectionSpec")
 WeightFormat = Literal["fp8_tensor", "fp8_channel", "fp8_block"]
 
-# A kernel is compiled for each of these limits on the tokens.
-TOKEN_TILES = (8, 16, 32, 64)
-MAX_TOKENS = TOKEN_TILES[-1]
+# A kernel is compiled for each of these limits on the tokens. Only some projections have the last.
+MAX_TOKENS, WIDE_TOKENS = 64, 128
+TOKEN_TILES = (8, 16, 32, MAX_TOKENS, WIDE_TOKENS)
 MAX_CLUSTER = 8
 # The rows and the columns that share a block scale, and the columns that share a group scale of `x`.
 SCALE_BLOCK = 128
@@ -68,6 +68,16 @@ class ProjectionSpec(Spec):
     def has_group_scales(self) -> bool:
         """The same for `x`."""
         return bool(self.x_quantizer and self.x_quantizer.group)
+
+    @property
+    def token_tiles(self) -> tuple[int, ...]:
+        """The widest gains only by an early start, and in FP8 only if a thread has registers for nothing but sums."""
+        is_lean = bool(self.x_quantizer) and self.epilogue.is_identity and not self.has_scale_tables
+        return TOKEN_TILES if self.constant_weights and (is_lean or not self.weight_format) else TOKEN_TILES[:-1]
+
+    @property
+    def has_scale_tables(self) -> bool:
+        return self.has_block_scales or self.has_group_scales
 
     def uses(self) -> dict[str, object]:
         own = {"bias": self.has_bias, "weight_scale": self.weight_format, "x_scale": self.x_quantizer}

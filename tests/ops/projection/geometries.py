@@ -102,6 +102,20 @@ FP8_MODELS = {
     "llama-8b-fp8-down": projection(14336, 4096, weight_format="fp8_channel", x_format=rk.FP8(None)),
 }
 
+# Those that take 128 tokens.
+WIDE_MODELS = {
+    **{
+        f"constant-{name}": MODELS[name].but(constant_weights=True)
+        for name in ("qwen3-8b-qkv", "qwen3-8b-output", "gpt-oss-qkv")
+    },
+    "constant-llama-8b-gate-up": projection(4096, activation("silu_and_mul", 14336), constant_weights=True),
+    "constant-llama-8b-fp8-down": FP8_MODELS["llama-8b-fp8-down"].but(constant_weights=True),
+}
+SMALL_WIDE = {
+    **{f"constant-{name}": each.but(constant_weights=True) for name, each in SMALL.items()},
+    "constant-static": projection(272, 200, weight_format="fp8_tensor", x_format=rk.StaticFP8(), constant_weights=True),
+}
+
 # Several chains of MMAs in each warp, and then part of one.
 LONG = {
     "long": projection(2**18 + 520, 37, bias=True),

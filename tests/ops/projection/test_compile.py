@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import rope_kernels as rk
-from tests.ops.projection.geometries import BRANCHES, FP8_MODELS, LONG, MODELS, SMALL, SMALL_FP8
+from tests.ops.projection.geometries import BRANCHES, FP8_MODELS, LONG, MODELS, SMALL, SMALL_FP8, WIDE_MODELS
 from tests.ops.test_compile import stack_bytes
 from tests.support.geometries import fused
 from tests.support.parameters import over
@@ -17,11 +17,12 @@ from tests.support.projection_calls import projection
     "geometry",
     MODELS
     | FP8_MODELS
+    | WIDE_MODELS
     | {name: BRANCHES[name] for name in ("plain-unaligned", "odd", "mrope", "130", "191/2", "1024")},
 )
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
 def test_it_compiles(geometry, arch):
-    may_take_the_ring = arch == "sm_90a" and geometry in FP8_MODELS.values()
+    may_take_the_ring = arch == "sm_90a" and geometry in (FP8_MODELS | WIDE_MODELS).values()
     for artifact in geometry.construct().compile(arch):
         assert "mma.sync" in artifact.ptx or (may_take_the_ring and "wgmma" in artifact.ptx)
         assert ".nc" not in artifact.ptx

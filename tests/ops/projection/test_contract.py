@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import rope_kernels as rk
-from tests.ops.projection.geometries import GAPS, MODELS, SMALL, SMALL_FP8
+from tests.ops.projection.geometries import GAPS, MODELS, SMALL, SMALL_FP8, SMALL_WIDE
 from tests.ops.test_errors import assert_refused, warm_call
 from tests.ops.test_gpu_contract import PROMISES
 from tests.support import contract
@@ -71,12 +71,14 @@ def test_bad_argument(case, device):
     assert_refused(call, spoil(call.arguments), error, message)
 
 
-@over("geometry", SMALL)
+@over("geometry", SMALL | SMALL_FP8 | SMALL_WIDE)
 def test_more_than_max_tokens_are_not_served(geometry, device):
-    op = geometry.construct().prepare(device)
+    op, limit = geometry.construct().prepare(device), 128 if geometry in SMALL_WIDE.values() else 64
     for tokens in (2, 3, op.max_tokens):  # so that a plan for any count exists
         geometry.call(tokens, device, op=op).check()
-    assert_refused(geometry.call(65, device, op=op), {}, rk.NotServedError, "x must have at most 64 tokens, got 65")
+    assert_refused(
+        geometry.call(limit + 1, device, op=op), {}, rk.NotServedError, f"at most {limit} tokens, got {limit + 1}"
+    )
 
 
 @over("geometry", SMALL | SMALL_FP8)

@@ -7,7 +7,18 @@ from hypothesis import assume, given, settings
 
 import rope_kernels as rk
 from rope_kernels.spec import Gpu
-from tests.ops.projection.geometries import ACTIVATIONS, BRANCHES, FP8_MODELS, GAPS, LONG, MODELS, QUANTIZING, SMALL
+from tests.ops.projection.geometries import (
+    ACTIVATIONS,
+    BRANCHES,
+    FP8_MODELS,
+    GAPS,
+    LONG,
+    MODELS,
+    QUANTIZING,
+    SMALL,
+    SMALL_WIDE,
+    WIDE_MODELS,
+)
 from tests.support import strategies
 from tests.support.calls import OUT_OF_PLACE
 from tests.support.geometries import activation
@@ -25,6 +36,20 @@ def test_every_branch(geometry, device):
         geometry.call(tokens, device, layout, op).check()
     for tokens, layout in [(33, GAPS), (64, OUT_OF_PLACE)]:
         geometry.call(tokens, device, layout, op).check()
+
+
+@pytest.mark.usefixtures("mainloop")
+@over("geometry", SMALL_WIDE)
+def test_128_tokens(geometry, device):
+    op = geometry.construct().prepare(device)
+    for tokens, layout in [(65, GAPS), (97, OUT_OF_PLACE), (128, GAPS)]:
+        geometry.call(tokens, device, layout, op).check()
+
+
+@pytest.mark.gpu
+@over("geometry", WIDE_MODELS)
+def test_128_tokens_of_a_model(geometry):
+    geometry.call(128, "cuda").check()
 
 
 @pytest.mark.gpu
@@ -92,17 +117,22 @@ def test_a_long_row_counts_each_column_once(geometry):
 @pytest.mark.usefixtures("mainloop")
 @over(
     "geometry",
-    MODELS | FP8_MODELS | LONG | {name: BRANCHES[name].but(in_features=2056) for name in ("72", "mrope", "512")},
+    MODELS
+    | FP8_MODELS
+    | WIDE_MODELS
+    | LONG
+    | {name: BRANCHES[name].but(in_features=2056) for name in ("72", "mrope", "512")},
 )
 def test_no_bit_depends_on_the_batch_or_the_run(geometry):
-    call = geometry.call(64, "cuda")
+    call = geometry.call(geometry.construct().max_tokens, "cuda")
     call.roughen()
+    torch.cuda.synchronize()  # the weights may be constant
     call.execute()
     expected = [bits(output).clone() for output in call.outputs]
     per_token = {
         name: each for name, each in call.arguments.items() if name in ("x", "x_scale", "slots") or "out" in name
     }
-    for first, last in [(0, 64), (0, 32), (0, 1), (5, 13), (20, 29), (15, 32), (29, 62)] * 4:
+    for first, last in [(0, 128), (0, 64), (0, 32), (0, 1), (5, 13), (20, 29), (15, 32), (29, 62)] * 4:
         part = {name: tensor[first:last] for name, tensor in per_token.items()}
         if "positions" in call.arguments:
             part["positions"] = call.arguments["positions"][..., first:last]

@@ -18,13 +18,21 @@ PLAIN, GATED = projection(5000, 600, bias=True), projection(5000, activation("si
 NORMED = projection(5000, fused(3, 1, 64, cache_dtype=BF16, **OWN_TABLE))
 W8A16 = GATED.but(in_features=5008, weight_format="fp8_block")
 W8A8 = PLAIN.but(in_features=4992, weight_format="fp8_block", x_format=COLUMNS, constant_weights=True)
+WIDE = NORMED.but(constant_weights=True)
 
 TILES = [(32, 1), (64, 7), (96, 3), (128, 2), (192, 4), (224, 1), (256, 5)]
 CASES = {
     f"{name}-{rows}x{split_k}": (geometry, rows, split_k)
-    for name, geometry in {"plain": PLAIN, "gated": GATED, "normed": NORMED, "w8a16": W8A16, "w8a8": W8A8}.items()
+    for name, geometry in {
+        "plain": PLAIN,
+        "gated": GATED,
+        "normed": NORMED,
+        "w8a16": W8A16,
+        "w8a8": W8A8,
+        "wide": WIDE,
+    }.items()
     for rows, split_k in TILES
-    if name != "normed" or rows % 64 == 0
+    if name not in ("normed", "wide") or rows % 64 == 0
 }
 
 
@@ -32,7 +40,7 @@ CASES = {
 def test_every_tile(geometry, rows, split_k):
     with on_ring(rows, split_k):
         op = geometry.construct().prepare()
-    for tokens, layout in [(1, GAPS), (13, OUT_OF_PLACE), (30, GAPS), (64, OUT_OF_PLACE)]:
+    for tokens, layout in [(1, GAPS), (13, OUT_OF_PLACE), (30, GAPS), (op.max_tokens, OUT_OF_PLACE)]:
         geometry.call(tokens, "cuda", layout, op).check()
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from rope_kernels.ops.projection.epilogues import VALUES_PER_THREAD
-from rope_kernels.ops.projection.spec import MAX_CLUSTER, MAX_TOKENS, ProjectionSpec, usable_sms
+from rope_kernels.ops.projection.spec import MAX_CLUSTER, ProjectionSpec, usable_sms
 from rope_kernels.spec import Tiling
 from rope_kernels.tiling import MAX_THREADS, REGISTERS_PER_LANE, WARP, ceil_div
 
@@ -95,7 +95,7 @@ class DirectSpec(ProjectionSpec):
 
     def tilings(self) -> tuple[Tiling, ...]:
         tilings = [self._first_that_fits(tokens, configs) for tokens, configs in TILE_CONFIGS.items()]
-        return *tilings, replace(tilings[-1], max_tokens=MAX_TOKENS)
+        return *tilings, *(replace(tilings[-1], max_tokens=tokens) for tokens in self.token_tiles[len(tilings) :])
 
     def _first_that_fits(self, tokens: int, configs: list[TileConfig]) -> Tiling:
         """The best tiling whose blocks all run in one wave. A few late blocks would take as long again as the rest."""

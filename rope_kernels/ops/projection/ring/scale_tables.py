@@ -36,7 +36,7 @@ class ScaleTables:
     def fill(self, tokens: Uint32, pdl: Pdl) -> None:
         """Every MMA thread calls it."""
         spec, entries = self.spec, []
-        if not (spec.has_block_scales or spec.has_group_scales):
+        if not spec.has_scale_tables:
             return
         if not spec.constant_weights:
             pdl.wait()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rope_kernels.ops.projection.spec import PROMOTION_COLUMNS, SCALE_BLOCK, TOKEN_TILES, ProjectionSpec
+from rope_kernels.ops.projection.spec import PROMOTION_COLUMNS, SCALE_BLOCK, WIDE_TOKENS, ProjectionSpec
 from rope_kernels.spec import BOX_BYTES, TensorMapSpec, Tiling
 from rope_kernels.tiling import WARP, ceil_div
 
@@ -82,7 +82,9 @@ class RingSpec(ProjectionSpec):
             return False
         if self.has_block_scales and any(rows % WARP_ROWS for rows in (self.run_rows, *epilogue.run_starts)):
             return False  # a warp's rows share one scale
-        if self.has_block_scales or self.has_group_scales:
+        if self.weight_format and WIDE_TOKENS in self.token_tiles and self.rows > 2 * MMA_ROWS:
+            return False  # a third warpgroup would leave no registers for the partial sums
+        if self.has_scale_tables:
             return columns <= MAX_SCALED_K_BLOCKS * SCALE_BLOCK
         return bool(self.weight_format) or columns <= PROMOTION_COLUMNS
 
@@ -90,7 +92,7 @@ class RingSpec(ProjectionSpec):
         return RingTiles(self, tiling)
 
     def tilings(self) -> tuple[Tiling, ...]:
-        return tuple(map(self._tiling, TOKEN_TILES))
+        return tuple(map(self._tiling, self.token_tiles))
 
     def tensor_maps(self, tiling: Tiling) -> tuple[TensorMapSpec, ...]:
         assert tiling.max_tokens is not None
@@ -105,12 +107,19 @@ class RingSpec(ProjectionSpec):
         common: Any = {"max_tokens": tokens, "cluster": self.split_k, "min_blocks_per_sm": 1}
         tiling = RingTiling(self.epilogue.vector, repeat, k_unroll=1, stages=0, epilogue_threads=0, **common)
         tiles = self.tiles(tiling)
-        room = (OWN_SM_BYTES if self.has_own_sm else HALF_SM_BYTES) - tiles.scale_bytes - tiles.overhang - 256
+        room = (
+            (OWN_SM_BYTES if self.has_own_sm or tokens == WIDE_TOKENS else HALF_SM_BYTES)
+            - tiles.scale_bytes
+            - tiles.overhang
+            - 256
+        )
         most = max(1, room // STAGES // tiles.stage_bytes)
         k_unroll = max(count for count in range(1, most + 1) if self.k_blocks % count == 0)
         stages = min(max(2, room // (k_unroll * tiles.stage_bytes)), self.k_blocks // k_unroll, MAX_STAGES)
         items = ceil_div(tiles.lanes * ceil_div(tokens, self.split_k), WARP) * WARP
-        early = min(items, MAX_EPILOGUE_THREADS) if self.epilogue.has_own_loads else 0
+        early = (
+            min(items, MAX_EPILOGUE_THREADS) if self.epilogue.has_own_loads and repeat * tokens <= WIDE_TOKENS else 0
+        )
         tiling = replace(tiling, k_unroll=k_unroll, stages=stages, epilogue_threads=early)
         tiles = self.tiles(tiling)
         return replace(tiling, threads=tiles.threads, shared_bytes=tiles.shared_bytes)
@@ -161,7 +170,7 @@ def _registers(spec: RingSpec, repeat: int, tokens: int) -> int:
     mainloop = 28 + repeat * tokens // 2
     if spec.x_quantizer:
         # With no scales to wait for, the assembler overlaps one batch's promotion with the next one's products.
-        mainloop += PARTIAL_SUMS * (1 if spec.has_block_scales or spec.has_group_scales else 2)
+        mainloop += max(PARTIAL_SUMS, tokens // 2) * (1 if spec.has_scale_tables or tokens == WIDE_TOKENS else 2)
     elif spec.weight_format:
         mainloop += 56 + tokens // 2
     factors = spec.has_bias + (spec.weight_format == "fp8_channel")
