@@ -27,6 +27,7 @@ nav:
       - results/kernels.md
       - results/gemms.md
       - results/chains.md
+      - results/shapes.md
       - results/bandwidth.md
       - results/host.md
   - support.md

@@ -23,6 +23,7 @@ GROUPS: dict[str, Callable[[Case], bool]] = {
     "SiLU and GELU gates": lambda case: case.label.split()[0] in COMMON_GATES,
     "Other activations": lambda case: case.suite == "activation" and case.label.split()[0] not in COMMON_GATES,
     "Norm + RoPE + cache": lambda case: case.suite == "fused",
+    "Residual norm": lambda case: case.suite == "norm",
     "SiLU to FP8 in groups of 128": labelled("SiLU to FP8/128, columns"),
     "SiLU to FP8 with packed scales": labelled("SiLU to FP8/128, packed"),
     "Masked SiLU to FP8": labelled("masked"),

@@ -101,11 +101,14 @@ class FusedLayer:
 
 
 def _forward(fusion: FusedLayer, /, *args: Any, **kwargs: Any) -> Any:
-    if not is_dynamo_compiling():  # the cheaper test, and the engines trace in no other way
-        index, name = fusion.input
-        if is_host_bound(args[index] if index < len(args) else kwargs.get(name), fusion.host_bound):
-            passed_on["eager"] += not fusion.is_aside  # or the step has counted this layer
-            return fusion.current_function()(fusion.layer, *args, **kwargs)
+    index, name = fusion.input
+    x = args[index] if index < len(args) else kwargs.get(name)
+    if not isinstance(x, (Tensor, tuple)):  # a norm of vLLM's own has quantized it, as in Qwen3.5
+        return fusion.current_function()(fusion.layer, *args, **kwargs)
+    # The cheaper test of tracing, and the engines trace in no other way.
+    if not is_dynamo_compiling() and is_host_bound(x, fusion.host_bound):
+        passed_on["eager"] += not fusion.is_aside  # or the step has counted this layer
+        return fusion.current_function()(fusion.layer, *args, **kwargs)
     return fusion.run(fusion.current_self(), *args, **kwargs)
 
 

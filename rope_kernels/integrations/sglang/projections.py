@@ -135,7 +135,10 @@ def _gemm(device: torch.device, layer: Any) -> Gemm:
 
 def _apply(theirs: Callable[..., Tensor], layer: Any, x: Any, bias: Tensor | None = None) -> Tensor:
     fusion = None if is_compiling() else layer.__dict__.get(FUSION)
-    operand = fusion and fp8.as_operand(x, fusion.gemm)
+    # With context parallelism, SGLang may swap a weight for a slice of it at decode.
+    operand = (
+        fusion and layer.weight.numel() == fusion.gemm.rows * fusion.gemm.columns and fp8.as_operand(x, fusion.gemm)
+    )
     if fusion and operand and (x is operand or is_within("linear", operand, fusion.max_tokens)):
         return linear(operand, fusion.gemm.weights(layer, bias), fusion.max_tokens)
     return theirs(layer, x, bias)

@@ -9,7 +9,7 @@ from vllm.utils import deep_gemm
 import rope_kernels as rk
 from rope_kernels.integrations.engines.fallbacks import Unsupported
 from rope_kernels.integrations.engines.gemms import GEMMS, Gemm, Operand, Weights, fp8_gemm
-from rope_kernels.integrations.vllm.releases import FP8_KERNELS
+from rope_kernels.integrations.vllm.releases import FP8_KERNELS, SCHEME_METHODS
 from rope_kernels.ops.projection.spec import SCALE_BLOCK
 
 # vLLM keeps the scale of a token, or of a dense MLP's group, at 1 / (448 · 512) or more.
@@ -18,7 +18,7 @@ FLOOR = 1 / 512
 
 def find_gemm(layer: Any, device: torch.device) -> Gemm:
     """That of a quantized layer, or why it keeps vLLM's code."""
-    owner = getattr(layer, "scheme", None) or layer.quant_method
+    owner = layer.scheme if type(layer.quant_method).__name__ in SCHEME_METHODS else layer.quant_method
     kernel: Any = getattr(owner, "fp8_linear", None) or getattr(owner, "kernel", None)
     if (library := FP8_KERNELS.get(type(kernel).__name__)) is None:
         raise Unsupported(f"it runs {type(kernel or owner).__name__}")

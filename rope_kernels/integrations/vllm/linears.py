@@ -95,7 +95,7 @@ def _apply(
     reach: int | None, theirs: Callable[..., Tensor], layer: Any, x: Tensor, bias: Tensor | None = None
 ) -> Tensor:
     fusion = layer.__dict__.get(FUSION)  # layers that are not served can share a method with others
-    if fusion is None or not isinstance(x, Tensor) or x.ndim != 2:
+    if fusion is None or not isinstance(x, Tensor) or x.ndim != 2 or x.dtype != fusion.gemm.dtype:
         return theirs(layer, x, bias)
     if is_dynamo_compiling():
         out: Tensor = torch.ops.vllm.rope_kernels_linear(x, None, *fusion.gemm.weights(layer, bias), fusion.max_tokens)

@@ -33,5 +33,7 @@ FP8_KERNELS = {
     "FlashInferFp8DeepGEMMDynamicBlockScaledKernel": "DeepGEMM",
     "FlashInferFp8DeepGemmDynamicBlockLinearKernel": "DeepGEMM",
 }
+# These do nothing but call the layer's `scheme`. Another may transform the input first.
+SCHEME_METHODS = ("CompressedTensorsLinearMethod", "QuarkLinearMethod")
 # The values of `UnquantizedLinearMethod._gemm_impl` that come down to `F.linear`.
 PLAIN_GEMMS = ("default_unquantized_gemm", "cuda_unquantized_gemm")

@@ -29,6 +29,12 @@ def test_it_compiles(geometry, arch):
         assert arch != "sm_90a" or stack_bytes(artifact.cubin) == 0
 
 
+@pytest.mark.parametrize(("name", "is_early"), [("constant-qwen3-8b-qkv", True), ("constant-qwen3-8b-output", False)])
+def test_a_plain_gemm_lets_the_next_kernel_start_only_after_its_own_wait(name, is_early):
+    for artifact in WIDE_MODELS[name].construct().compile("sm_90a"):
+        assert (re.search(r"griddepcontrol\.(\w+)", artifact.ptx)[1] == "launch_dependents") == is_early
+
+
 def test_only_a_wide_norm_needs_sm_90():
     assert SMALL["gated"].construct().compile("sm_80")
     with pytest.raises(

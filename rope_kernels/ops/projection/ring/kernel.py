@@ -46,7 +46,8 @@ class RingKernel(ProjectionKernel):
         warp, producer = Uint32(cute.arch.make_warp_uniform(Int32(thread // WARP))), tiles.threads // WARP - 1
 
         # Set up. With constant weights the next kernel may start at once, and fill its ring as an earlier one ends.
-        if self.spec.constant_weights:
+        # But not after a plain GEMM: an all-reduce there may read its residual before it waits.
+        if self.spec.constant_weights and not self.spec.epilogue.is_identity:
             self.pdl.trigger()
         when(thread == 0, Producer(ring, weight, x).set_up)
         cute.arch.sync_threads()

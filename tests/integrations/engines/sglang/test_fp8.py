@@ -95,6 +95,14 @@ def test_a_hook_on_the_down_projection_sees_values():
     assert (seen, report().left["layer"]) == ([torch.bfloat16], "its down_proj has a hook")
 
 
+def test_a_weight_that_is_swapped_for_a_slice_runs_sglangs_code(ours):
+    (layer, plain), x = quantized(LlamaMLP, "block", **MLP), torch.randn(4, 128)
+    down = load(layer).down_proj
+    down.weight.data, down.weight_scale_inv.data = down.weight[:, :128].contiguous(), down.weight_scale_inv[:, :1]
+    assert error(down(x)[0], x @ plain.down_proj.weight[:, :128].T) < 0.05
+    assert ours == {}
+
+
 @pytest.mark.parametrize(
     ("form", "name", "value", "reason"),
     [

@@ -6,12 +6,13 @@ import torch
 from benchmark.engines.accuracy import distance
 from rope_kernels.integrations.engines import projections
 from rope_kernels.integrations.vllm import plugin, report
-from tests.integrations.engines import fp8_checkpoints
+from tests.integrations.engines import formulas, fp8_checkpoints, models
 from tests.integrations.engines.vllm import engine
 from tests.integrations.engines.vllm.layers import load
 from tests.integrations.engines.vllm.test_models import ALWAYS_GPU_BOUND, serve
 
 # isort: split
+from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
 from vllm.model_executor.model_loader import get_model
 
 pytestmark = pytest.mark.usefixtures("projections")
@@ -97,6 +98,26 @@ def test_another_form_keeps_vllms_gemm_and_gets_the_rest(alter, reason, configur
     load(config, model)
     assert report().left == {"model.layers.0.self_attn.o_proj": reason}
     assert {"model.layers.0.self_attn", "model.layers.0.mlp", "model.norm"} <= set(report().fused)
+
+
+@pytest.fixture
+def layer_by_channel(configure, tmp_path):
+    fp8_checkpoints.save_tiny(tmp_path, "channel")
+    return get_model(vllm_config=configure(tmp_path, enforce_eager=True)).model.layers[0]
+
+
+def test_an_input_that_vllm_has_quantized_runs_its_code(layer_by_channel):
+    mlp, x = layer_by_channel.mlp, torch.randn(4, models.HIDDEN)
+    codes, scales = formulas.quantize_groups(x, models.HIDDEN)
+    quantized = QuantizedActivation(codes, scales, x.dtype, x.shape, mlp.gate_up_proj._input_quant_key)
+    models.assert_close(mlp(quantized), mlp(formulas.dequantize(codes, scales).to(x.dtype)), within=2**-4)
+    assert report().calls["gate_up"] == (1, 0)
+
+
+def test_and_so_does_one_of_another_dtype(layer_by_channel):
+    layer, x = layer_by_channel.self_attn.o_proj, torch.randn(4, models.HIDDEN)
+    models.assert_close(layer(x.float())[0], layer(x)[0], within=2**-4)
+    assert report().calls["linear"] == (1, 0)
 
 
 COMPILED = [("qwen3", form) for form in fp8_checkpoints.CONFIGS] + [("llama", "static")]
