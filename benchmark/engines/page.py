@@ -3,7 +3,7 @@
 from typing import Any
 
 from benchmark import results
-from benchmark.engines import report
+from benchmark.engines import report, shapes_page
 from benchmark.markdown import provenance, ratio, table
 
 ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
@@ -30,6 +30,7 @@ def fields() -> dict[str, str]:
     """What the templates in benchmark/pages/ take from the engines' results."""
     stored = sorted(path.stem for path in results.ENGINES.glob("*.json"))
     found = {"engine_runs": provenance({name: results.read(results.ENGINES, name)["run"] for name in stored})}
+    found["shapes"] = shapes_page.tables()
     for engine in ENGINES:
         cases = _cases(engine, "h100")
         found[f"{engine}_graphs"] = report.speedups(cases, ["graph"])

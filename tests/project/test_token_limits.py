@@ -10,12 +10,13 @@ each_gpu = pytest.mark.parametrize("stored", RUNS, ids=lambda stored: stored["ru
 
 
 def ratios(stored):
-    """Each shape and token count, with whether the plugins project it, and cuBLAS's time over ours."""
+    """Each shape and token count, with whether the plugins project it, and the peer's time over ours."""
     for case in stored["cases"]:
-        shape = case["rows"], case["columns"], case["epilogue"]
+        shape = case["rows"], case["columns"], case["epilogue"], case["is_fp8"]
         limit = token_limits.timed_limit(stored["run"]["device"], *shape)
-        for tokens, (cublas, ours) in case["cublas_and_ours"].items():
-            yield (*shape, tokens), int(tokens) <= limit, cublas / ours
+        assert not limit or str(limit) in case["times"], shape
+        for tokens, (peer, ours, *_) in case["times"].items():
+            yield (*shape, tokens), int(tokens) <= limit, peer / ours
 
 
 def test_each_gpu_with_limits_has_been_timed_on_every_shape():
