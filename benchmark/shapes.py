@@ -190,7 +190,7 @@ def _outputs(linear: Linear, then: Any, x: Tensor) -> tuple[dict[str, Any], list
         (slots, pages), q = shuffled_slots(tokens, PAGE_SIZE, "cuda"), x.new_zeros(tokens, widths[0])
         k_cache, v_cache = x.new_zeros(2, pages, PAGE_SIZE, kv_heads, head_dim)
         arguments = {"q_out": q, "k_cache": k_cache, "v_cache": v_cache, "slots": slots}
-        arguments["positions"] = torch.arange(tokens, device="cuda") * 61
+        arguments["positions"] = torch.arange(tokens, device="cuda") * 31
         return (
             arguments | dict.fromkeys(["q_weight", "k_weight"] if normed else [], x.new_ones(head_dim)),
             widths,
