@@ -19,7 +19,7 @@ from benchmark.chains.layers import GROUPS
 from benchmark.measure import WrongResultError, are_close, timing_stream
 from benchmark.suites.fused import PAGE_SIZE, shuffled_slots
 from benchmark.workload import DTYPE, random
-from rope_kernels.integrations.engines.token_limits import MAX_WIDENED_WEIGHTS
+from rope_kernels.integrations.engines.token_limits import takes_16_bits
 from rope_kernels.ops.projection.spec import TOKEN_TILES
 
 BLOCKS = 7
@@ -109,7 +109,7 @@ def ops(linear: Linear) -> dict[str, Any]:
     elif linear.is_fp8:
         found["before"] = rk.ActivationForward(identity, width=linear.columns, quantize=BY_TOKEN)
     if linear.is_fp8:
-        is_widened = "before" in found and linear.rows * linear.columns <= MAX_WIDENED_WEIGHTS
+        is_widened = "before" in found and takes_16_bits(linear.rows, linear.columns)
         options |= {"weight_format": "fp8_tensor", "x_format": None if is_widened else BY_TOKEN}
     else:
         found[DEFAULT] = rk.ProjectionForward(**options)

@@ -12,7 +12,7 @@ from rope_kernels.integrations.engines import settings, start_check
 from rope_kernels.integrations.engines.calls import prepared
 from rope_kernels.integrations.engines.fallbacks import REFUSALS, Unsupported, fall_back, passed_on, served
 from rope_kernels.integrations.engines.gemms import GEMMS, GROUPS, Gemm, Operand, Weights, allocate
-from rope_kernels.integrations.engines.token_limits import MAX_WIDENED_WEIGHTS, token_limit
+from rope_kernels.integrations.engines.token_limits import takes_16_bits, token_limit
 from rope_kernels.ops.projection.epilogues import IDENTITY
 from rope_kernels.ops.projection.spec import SCALE_BLOCK
 
@@ -90,7 +90,7 @@ def project(x: Operand, weights: Weights, then: Any, **arguments: Any) -> None:
     """Launch a projection with `then` as its epilogue, or raise one of `REFUSALS`."""
     gemm, (_, weight, bias, weight_scale, _) = GEMMS[weights.gemm], weights
     if weight_scale is not None:
-        if not (_may_quantize_less() and (x.format or gemm.rows * gemm.columns <= MAX_WIDENED_WEIGHTS)):
+        if not (_may_quantize_less() and (x.format or takes_16_bits(gemm.rows, gemm.columns))):
             x = quantized(x, weights)
         if gemm.is_transposed:
             weight, weight_scale = weight.T, weight_scale.view(-1)

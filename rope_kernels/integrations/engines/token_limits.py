@@ -7,6 +7,7 @@ import torch
 from rope_kernels.integrations.engines import settings
 from rope_kernels.integrations.engines.fallbacks import Unsupported
 from rope_kernels.integrations.engines.gemms import Gemm
+from rope_kernels.ops.projection.spec import MAX_TOKENS
 
 Epilogue = Literal["plain", "gate", "prologue"]
 
@@ -15,8 +16,6 @@ H100, H200 = "NVIDIA H100 80GB HBM3", "NVIDIA H200"
 NORM_LIMIT = 64
 # Where the user asks for projections on a GPU that we have not timed.
 UNTIMED_LIMIT = 16
-# Up to this many FP8 weights, converting them for a 16-bit `x` takes no longer than a quantizer's launch.
-MAX_WIDENED_WEIGHTS = 20 * 10**6
 # From this many products in its QKV projection, a layer takes the GPU a millisecond, which hides the host's work.
 GPU_BOUND_PRODUCTS = 5 * 10**10
 
@@ -36,15 +35,29 @@ def token_limit(gemm: Gemm, device: torch.device, epilogue: Epilogue) -> int:
     if (gpu := timed_gpu(device)) is None:
         return UNTIMED_LIMIT
     rows, columns = gemm.rows, gemm.columns
-    if limit := timed_limit(gpu, rows, columns, epilogue):
-        return limit
+    if limit := timed_limit(gpu, rows, columns, epilogue, gemm.weight_format is not None):
+        return min(limit, MAX_TOKENS) if gemm.weight_format == "fp8_block" else limit
     raise Unsupported(f"a projection of {columns} to {rows} features gains nothing on {gpu}")
 
 
-def timed_limit(gpu: str, rows: int, columns: int, epilogue: Epilogue) -> int:
-    """The token limit for a shape: a fit to `benchmark.shapes`, at the counts where the tiling changes."""
-    limit = {"plain": _plain_limit, "gate": _gate_limit, "prologue": _prologue_limit}[epilogue](rows, columns)
-    return min(limit, _h200_limit(rows, columns, epilogue)) if gpu == H200 else limit
+def timed_limit(gpu: str, rows: int, columns: int, epilogue: Epilogue, is_fp8: bool) -> int:
+    """The token limit for a shape: a fit to `benchmark.shapes`, at the counts where the tiling changes.
+
+    An H200's memory is faster and its SMs are not, so shapes stop gaining sooner there.
+    """
+    is_h200 = gpu == H200
+    if epilogue == "prologue":
+        return 64 if rows <= 6144 and columns >= (4096 if is_h200 and not is_fp8 else 2048) else 32
+    if epilogue == "gate" and is_fp8:  # a block has a whole group of gate and of up, so a narrow MLP has too few
+        return 64 if (13824 <= rows <= 32768 if is_h200 else rows >= 8192) else 32
+    if epilogue == "gate":
+        return 128 if columns >= 1536 else 64
+    return (_plain_fp8_limit if is_fp8 else _plain_limit)(rows, columns, is_h200)
+
+
+def takes_16_bits(rows: int, columns: int) -> bool:
+    """Whether widening an FP8 weight beats a quantizer's launch: it is small, or its tiles just fill the GPU."""
+    return rows * columns <= 5e6 or (3840 <= rows <= 4224 and 3072 < columns <= 4096)
 
 
 def gpu_bound_tokens(qkv_weights: int) -> int:
@@ -52,30 +65,22 @@ def gpu_bound_tokens(qkv_weights: int) -> int:
     return GPU_BOUND_PRODUCTS // qkv_weights
 
 
-def _plain_limit(rows: int, columns: int) -> int:
-    if rows < 2048 and columns > max(3072, 6 * rows):  # too few blocks, where cuBLAS splits the columns
+def _plain_limit(rows: int, columns: int, is_h200: bool) -> int:
+    if rows >= 4096 and 1024 <= columns <= 2048:  # many blocks, each with little to read
+        return 0 if is_h200 or columns < 1536 else 8
+    if not is_h200:
+        return 128 if columns >= 12288 else 64 if columns >= 6912 or rows < 2048 else 32
+    if columns >= 10240:
+        return 128 if columns >= 12288 and rows <= 4096 else 64
+    if rows > 4096 and 4096 < columns < 7168:
+        return 16
+    return 64 if rows <= 2112 and columns <= 8192 else 32
+
+
+def _plain_fp8_limit(rows: int, columns: int, is_h200: bool) -> int:
+    weights = rows * columns
+    if weights >= 45e6:
+        return 64 if is_h200 and rows > 4096 else 128
+    if is_h200 and 5e6 < weights <= 20e6:
         return 0
-    if rows >= 4096 and columns < 1536:  # many blocks, each with little to read
-        return 8
-    is_small, fills_one_wave = rows <= 1152 and columns <= 3072, 2880 <= rows <= 5120 and columns >= 4096
-    return 32 if is_small or fills_one_wave else 16
-
-
-def _gate_limit(rows: int, columns: int) -> int:
-    return 8 if rows >= 8192 and columns < 1536 else 32
-
-
-def _prologue_limit(rows: int, columns: int) -> int:
-    if rows > 7680:  # clusters need a second wave, so a plain projection and a launch are the faster
-        return 0
-    return 32 if (rows <= 4096 and columns <= 1536) or 5120 < rows <= 6144 else 16
-
-
-def _h200_limit(rows: int, columns: int, epilogue: Epilogue) -> int:
-    """The token limit on an H200. Its memory is faster and its SMs are not, so shapes stop gaining sooner."""
-    if epilogue == "prologue":
-        return 16 if columns <= 4096 or rows > 4096 else 8
-    outputs = rows // 2 if epilogue == "gate" else rows
-    if min(outputs, columns) >= 7168 or (rows < 2048 and columns > 6144) or (rows > 12288 and columns < 1536):
-        return 0
-    return 16 if columns <= 8192 and outputs <= (6144 if epilogue == "gate" else 3840) else 8
+    return 64 if weights < 4e6 else 32
