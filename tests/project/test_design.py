@@ -45,7 +45,8 @@ def test_imports_run_one_way(path):
 def test_private_parts_of_torch_are_named_in_one_module(path):
     tree = ast.parse(path.read_text(encoding="utf-8"))
     names = [*imports(path), *(ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute))]
-    private = [name for name in names if re.match(r"torch(\.\w+)*\._[^_]", name)]
+    # Under torch.ops are other libraries' names, such as vLLM's `_C`.
+    private = [name for name in names if re.match(r"torch(?!\.ops\._C\b)(\.\w+)*\._[^_]", name)]
     assert bool(private) == (path.name == "torch_private.py"), private
 
 

@@ -56,7 +56,7 @@ def test_a_model_has_its_real_size(name, billions):
 def test_a_model_can_be_a_config_file(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(MODELS["Phi-4"]))
     model = Model.parse(f"{tmp_path}/config.json,layers=3,kv8")
-    assert (model.config["num_hidden_layers"], model.fp8_cache, model.fp8_weights) == (3, True, False)
+    assert (model.config["num_hidden_layers"], model.fp8_cache, model.fp8_weights) == (3, True, None)
 
 
 @pytest.mark.parametrize(
