@@ -112,7 +112,7 @@ def test_parts_can_be_left_off(start, monkeypatch):
     assert not calls.prepared(rk.ActivationForward, torch.zeros(0), name="gelu_new", width=4321).options["pdl"]
 
 
-@pytest.mark.parametrize(("variable", "names"), [("DISABLE", "part, pdl"), ("ENABLE", "projections")])
+@pytest.mark.parametrize(("variable", "names"), [("DISABLE", "part, pdl, finer_inputs"), ("ENABLE", "projections")])
 def test_an_unknown_part_is_an_error_that_lists_the_names(variable, names, start, monkeypatch, lenient):
     monkeypatch.setenv(f"ROPE_KERNELS_{variable}", "projection")
     with pytest.raises(ValueError, match=f"ROPE_KERNELS_{variable} takes any of {names}, got projection"):

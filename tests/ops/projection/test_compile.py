@@ -74,7 +74,10 @@ def test_every_normed_head_fits_in_a_block(interleaved):
 def test_a_long_row_sets_its_sums_aside(geometry):
     """That adds to shared memory, which is otherwise not read until the warps hand over."""
     for in_features, sets_aside in [(geometry.options["in_features"], True), (2**15, False)]:
-        for artifact in geometry.but(in_features=in_features).construct().compile("sm_90a"):
+        op = geometry.but(in_features=in_features).construct()
+        on_sm90 = op.compile("sm_90a")
+        assert not any(stack_bytes(each.cubin) for each in on_sm90)
+        # Where SM90 takes the ring, SM100 still has the direct mainloop.
+        for artifact in [each for each in on_sm90 if "wgmma" not in each.ptx] or op.compile("sm_100a"):
             multiplying = re.split(r"\bbar(?:rier)?\.", artifact.ptx.split("mma.sync", 1)[1])[0]
             assert ("ld.shared" in multiplying) == sets_aside
-            assert stack_bytes(artifact.cubin) == 0
