@@ -117,6 +117,7 @@ def test_so_is_one_that_no_graph_replays(settings, compiled):
 
 def test_and_one_under_batch_invariance(compiled, monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    monkeypatch.setenv("VLLM_USE_BREAKABLE_CUDAGRAPH", "0")  # or 0.36 would compile nothing
     assert compiled(with_residual) == 0
 
 
