@@ -108,7 +108,7 @@ class Driver(driver.Driver):
 def _server_arguments(values: dict[str, Any]) -> Any:
     words = []
     for name, value in values.items():
-        if value is not False:
+        if value is not False and value is not None:
             words += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
     parser = argparse.ArgumentParser()
     model_batch.ServerArgs.add_cli_args(parser)
