@@ -215,7 +215,7 @@ def test_a_graph_outlives_a_thousand_other_geometries(monkeypatch):
     graph = captured(lambda: rk.silu_and_mul(x, out=out))
     (op,) = map(weakref.ref, dispatch._ops.values())
     # The others go through both caches as real ones do, but get a kernel that is quick to make and does nothing.
-    monkeypatch.setattr(launcher, "_load", lambda variant, device: None)
+    monkeypatch.setattr(launcher, "_load", lambda variant, device, waits: None)
     monkeypatch.setattr(launcher.Launcher, "launch", lambda *_: None)
     for width in range(200, 1200):
         rk.silu_and_mul(random(1, 2 * width, device="cuda"))
