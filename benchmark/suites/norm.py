@@ -53,9 +53,9 @@ class Norm(Quantized):
     def ours(self, buffers: Buffers) -> Call:
         x = buffers.x
         more = {"residual": buffers.residual, "scales_out": buffers.scales, "scale": self.scale(x.device)}
-        return returning(
-            _outputs(buffers), self.op(x.device).execute, x, weight=buffers.weight, out=buffers.result, **more
-        )
+        # Without a quantizer the peers work in place, which takes a third less of L2.
+        outputs = _outputs(buffers) if self.format else [x, buffers.residual]
+        return returning(outputs, self.op(x.device).execute, x, weight=buffers.weight, out=outputs[0], **more)
 
     def peers(self) -> dict[str, Provider]:
         has_flashinfer = not isinstance(self.format, rk.FP8)
