@@ -7,6 +7,7 @@ from benchmark.engines import report, shapes_page
 from benchmark.markdown import provenance, ratio, table
 
 ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
+NEWEST = "vllm-h100"  # the cases of any other commit are marked
 HEADLINE_MODELS = ("Qwen3-8B", "Llama-3.1-8B", "Qwen3-0.6B")
 HEADLINE_COLUMNS = {
     "Decode GPU time, off ÷ on, at batch 1 / 8 / 32 / 128": ("graph 1", "graph 8", "graph 32", "graph 128"),
@@ -22,7 +23,7 @@ def headline() -> str:
             if case["model"] in HEADLINE_MODELS and case["mode"] == "compiled":
                 ratios = {measure: ratio(times["speedup"][0]) for measure, times in case["times"].items()}
                 cells = [" / ".join(ratios[measure] for measure in column) for column in HEADLINE_COLUMNS.values()]
-                rows.append([name, case["model"], *cells])
+                rows.append([name, report.title(case), *cells])
     return table(["Engine", "Model", *HEADLINE_COLUMNS], rows)
 
 
@@ -45,5 +46,8 @@ def fields() -> dict[str, str]:
 
 def _cases(engine: str, gpu: str) -> list[dict[str, Any]]:
     """Compiled before eager, and whole models before those with fewer layers."""
-    cases = results.read(results.ENGINES, f"{engine}-{gpu}")["cases"]
+    newest = results.read(results.ENGINES, NEWEST)["run"]["commit"]
+    runs = [results.read(path.parent, path.stem) for path in results.ENGINES.glob(f"{engine}-{gpu}*.json")]
+    runs.sort(key=lambda each: each["run"]["date"], reverse=True)
+    cases = [case | {"is_older": each["run"]["commit"] != newest} for each in runs for case in each["cases"]]
     return sorted(cases, key=lambda case: (case["mode"], "noise" in case["model"], "layers=" in case["model"]))

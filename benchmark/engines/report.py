@@ -28,7 +28,8 @@ def failures(case: Case) -> list[str]:
 def title(case: Case) -> str:
     name, *options = case["model"].split(",")
     words = {"fp8": "FP8 weights", "block8": "block FP8 weights", "kv8": "FP8 cache", "noise": "off against off"}
-    return ", ".join([name, *(words.get(option, f"{option.partition('=')[2]} layers") for option in options)])
+    details = [words.get(option, f"{option.partition('=')[2]} layers") for option in options]
+    return ", ".join([f"{name} †" if case.get("is_older") else name, *details])
 
 
 def speedups(cases: Sequence[Case], kinds: Iterable[str] = HEADINGS) -> str:
@@ -38,7 +39,8 @@ def speedups(cases: Sequence[Case], kinds: Iterable[str] = HEADINGS) -> str:
 
 
 def measures(cases: Sequence[Case], heading: str, *kinds: str) -> str:
-    names = list(dict.fromkeys(name for case in cases for name in case["times"] if name.split()[0] in kinds))
+    timed = {name for case in cases for name in case["times"] if name.split()[0] in kinds}
+    names = sorted(timed, key=lambda name: (kinds.index(name.split()[0]), int(name.split()[1])))
     rows = []
     for case in cases:
         if any(name in case["times"] for name in names):

@@ -15,7 +15,7 @@ from benchmark.workload import COPY, EAGER, EMPTY, OURS
 from tests.support.processes import run_python
 
 WORKLOADS = [workload for suite in SUITES.values() for workload in suite.workloads]
-H100 = ["vllm-h100", "sglang-h100"]
+H100 = ["vllm-h100", "vllm-h100-others", "sglang-h100"]
 
 
 @pytest.mark.parametrize("workload", [*WORKLOADS, *norm.WORKLOADS], ids=lambda workload: workload.label)
@@ -105,20 +105,21 @@ def test_the_docs_are_written_from_the_results(tmp_path):
     ("line", "runs", "models", "kind"),
     [
         ("decode **{} faster in vLLM**", ["vllm-h100"], "Qwen3-8B", "step"),
-        ("and {} faster in SGLang", ["sglang-h100"], "Qwen3-8B", "step"),
-        ("| Qwen3-8B |…| {} |", H100, "Qwen3-8B", "graph"),
-        ("| Qwen3-0.6B |…| {},", H100, "Qwen3-0.6B", "graph"),
-        ("| Llama-3.1-8B |…| {} |", H100, "Llama-3.1-8B", "graph"),
-        ("| Qwen3-14B,…| {},", H100, "(Qwen3-14B|Qwen2.5-7B|Llama-3.2-3B),.*", "graph"),
-        ("| Phi-4 |…| {},", ["vllm-h100"], "Phi-4,.*", "graph"),
-        ("| Qwen3-8B with FP8 weights |…| {},", ["vllm-h100"], "Qwen3-8B,.*fp8.*", "graph"),
-        ("| H200 …gain {} of", ["vllm-h200", "sglang-h200"], ".*-8B(,layers=12)?", "graph"),
+        ("| Qwen3-8B |…| {} in vLLM", ["vllm-h100"], "Qwen3-8B", "graph"),
+        ("| Qwen3-8B |…and {} † in SGLang", ["sglang-h100"], "Qwen3-8B", "graph"),
+        ("| Qwen3-0.6B |…| {} †,", H100, "Qwen3-0.6B", "graph"),
+        ("| Llama-3.1-8B |…| {} in vLLM", ["vllm-h100"], "Llama-3.1-8B", "graph"),
+        ("| Llama-3.1-8B |…and {} † in SGLang", ["sglang-h100"], "Llama-3.1-8B", "graph"),
+        ("| Qwen3-14B,…| {} †,", H100, "(Qwen3-14B|Qwen2.5-7B|Llama-3.2-3B),.*", "graph"),
+        ("| Phi-4 |…| {} †,", H100, "Phi-4,.*", "graph"),
+        ("| H200 …gain {} † of", ["vllm-h200", "sglang-h200"], ".*-8B(,layers=12)?", "graph"),
     ],
 )
 def test_the_readmes_gains_are_the_results(line, runs, models, kind):
     cases = [case for run in runs for case in results.read(results.ENGINES, run)["cases"]]
     cases = [case for case in cases if case["mode"] == "compiled" and re.fullmatch(models, case["model"])]
-    ratios = [round(case["times"][f"{kind} {batch}"]["speedup"][0], 2) for case in cases for batch in (1, 8, 16)]
+    batches = {"step": (1, 8, 32, 64), "graph": (1, 8)}[kind]
+    ratios = [round(case["times"][f"{kind} {batch}"]["speedup"][0], 2) for case in cases for batch in batches]
     gain = " to ".join(dict.fromkeys(f"{bound(ratios) - 1:.0%}" for bound in (min, max)))
     pattern = re.escape(line.format(gain)).replace("…", ".*")
     assert re.search(pattern, (report.ROOT / "README.md").read_text(encoding="utf-8"))
