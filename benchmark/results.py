@@ -99,3 +99,8 @@ def load(folder: Path) -> tuple[dict[str, dict[str, Any]], list[Case]]:
 
 def read(folder: Path, name: str) -> Any:
     return json.loads((folder / f"{name}.json").read_text(encoding="utf-8"))
+
+
+def engine_runs(pattern: str) -> list[dict[str, Any]]:
+    """The stored engine results whose names match, in the order of those names."""
+    return [read(ENGINES, path.stem) for path in sorted(ENGINES.glob(f"{pattern}.json"))]

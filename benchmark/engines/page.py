@@ -47,7 +47,6 @@ def fields() -> dict[str, str]:
 def _cases(engine: str, gpu: str) -> list[dict[str, Any]]:
     """Compiled before eager, and whole models before those with fewer layers."""
     newest = results.read(results.ENGINES, NEWEST)["run"]["commit"]
-    runs = [results.read(path.parent, path.stem) for path in results.ENGINES.glob(f"{engine}-{gpu}*.json")]
-    runs.sort(key=lambda each: each["run"]["date"], reverse=True)
+    runs = sorted(results.engine_runs(f"{engine}-{gpu}*"), key=lambda each: each["run"]["date"], reverse=True)
     cases = [case | {"is_older": each["run"]["commit"] != newest} for each in runs for case in each["cases"]]
     return sorted(cases, key=lambda case: (case["mode"], "noise" in case["model"], "layers=" in case["model"]))

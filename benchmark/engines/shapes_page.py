@@ -13,7 +13,7 @@ FORMS = {"BF16, constant": (False, 1), "BF16": (False, 2), "FP8, constant": (Tru
 
 
 def tables() -> str:
-    runs = [results.read(path.parent, path.stem) for path in sorted(results.ENGINES.glob("shapes-*.json"))]
+    runs = results.engine_runs("shapes-*")
     return "\n\n".join(table([f"{run['run']['device']}, by tokens", *TOKENS], _rows(run["cases"])) for run in runs)
 
 

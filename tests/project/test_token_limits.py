@@ -5,7 +5,7 @@ import pytest
 from benchmark import results, shapes
 from rope_kernels.integrations.engines import token_limits
 
-RUNS = [results.read(path.parent, path.stem) for path in sorted(results.ENGINES.glob("shapes-*.json"))]
+RUNS = results.engine_runs("shapes-*")
 each_gpu = pytest.mark.parametrize("stored", RUNS, ids=lambda stored: stored["run"]["device"])
 
 
