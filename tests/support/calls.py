@@ -215,10 +215,17 @@ class FusedCall(RotaryCall):
         if self.qk_norm and options.get("norm_weights", True):
             dtype = options.get("weight_dtype")
             arguments |= {f"{source}_weight": self.strided(self.head_dim, dtype=dtype) for source, _ in self.rotated}
+        if self.cache_dtype or options.get("v_out"):
+            arguments["v"] = self.heads(self.k_heads, gaps=3, head_dim=self.v_head_dim)
         if self.cache_dtype:
-            slots = self.indices(self.tokens * 2 // 3 if options.get("short_slots") else self.tokens)
-            arguments |= {"v": self.heads(self.k_heads, gaps=3, head_dim=self.v_head_dim), "slots": slots}
+            arguments["slots"] = self.indices(self.tokens * 2 // 3 if options.get("short_slots") else self.tokens)
             self.allocate_cache(self.page_size, self.head_major)
+        if options.get("v_out"):
+            separate = self.heads(self.k_heads, head_dim=self.v_head_dim)
+            self.outputs.append(arguments.setdefault("v_out", arguments["v"] if self.layout.in_place[1] else separate))
+        if options.get("q_gate"):
+            arguments["q"] = self.heads(2 * options["num_heads"])
+            self.outputs.append(arguments.setdefault("gate_out", self.heads(options["num_heads"], gaps=3)))
         quantized = {"q_scale": options["num_heads"]} if options.get("q_dtype") else {}
         if self.cache_dtype and self.cache_dtype.itemsize == 1:
             quantized |= {"k_scale": self.k_heads, "v_scale": self.k_heads}
@@ -263,10 +270,25 @@ class FusedCall(RotaryCall):
         )
 
     def compare(self, before):
+        if self.options.get("q_gate"):
+            q, gate = self.by_head(before["q"]).unflatten(1, (-1, 2)).unbind(2)
+            assert_same_bits(self.by_head(self.arguments["gate_out"]), gate)
+            before = before | {"q": q}
         super().compare(before)
+        v_shape = self.tokens, self.k_heads, self.v_head_dim
+        if "v_out" in before:
+            self.compare_v(self.arguments["v_out"].reshape(v_shape), before["v"].reshape(v_shape), None)
         if self.cache_dtype:
             self.compare_cache("k", before, self.by_head(self.arguments["k_out"]))
-            self.compare_cache("v", before, before["v"].reshape(self.tokens, self.k_heads, self.v_head_dim))
+            self.compare_cache("v", before, before["v"].reshape(v_shape))
+
+    def compare_v(self, out, v, scale):
+        multiplier = torch.tensor(self.options.get("v_multiplier", 1), dtype=torch.float32).item()
+        if self.options.get("v_norm"):
+            assert multiplier == 1, "a bound of one rounding does not hold for two"
+            return self.compare_normed(out, oracle.rms_norm(v, self.options.get("eps", 1e-6)), scale)
+        v = v if multiplier == 1 else (v.double() * multiplier).float().to(v.dtype)
+        return assert_same_bits(out, v if scale is None else oracle.quantize(v, scale, out.dtype))
 
     def compare_cache(self, name, before, rows):
         cache, slots = self.arguments[f"{name}_cache"].view(self.cache_dtype), before["slots"].long()
@@ -274,8 +296,8 @@ class FusedCall(RotaryCall):
         where, rows = (slots[kept] // cache.shape[1], slots[kept] % cache.shape[1]), rows[: len(slots)][kept]
         stored = bits(cache)[where].view(cache.dtype)
         scale = before[f"{name}_scale"] if cache.element_size() == 1 else None
-        if name == "v" and self.options.get("v_norm"):
-            self.compare_normed(stored, oracle.rms_norm(rows, self.options.get("eps", 1e-6)), scale)
+        if name == "v":
+            self.compare_v(stored, rows, scale)
         else:
             assert_same_bits(stored, rows if scale is None else oracle.quantize(rows, scale, cache.dtype))
         expected = bits(before[f"{name}_cache"]).clone()

@@ -153,6 +153,7 @@ NARROW = {
     "width-7": activation("swigluoai_and_mul", 7),
 }
 
+MIMO_V = {"v_head_dim": 128, "v_multiplier": 0.707}
 ENGINE_FORMS = {
     "short-slots": fused(4, 2, 128, cache_dtype=torch.bfloat16, short_slots=True),
     "padding-slot": fused(4, 2, 128, cache_dtype=torch.bfloat16, short_slots=True, padding_slot=0),
@@ -162,6 +163,12 @@ ENGINE_FORMS = {
     "fp32-weights": fused(4, 2, 128, weight_dtype=torch.float32, weight_offset=1.0),
     "narrow-v": fused(4, 2, 192, rotary_dim=64, v_head_dim=128, cache_dtype=torch.bfloat16),
     "narrow-normed-v": fused(3, 1, 64, v_head_dim=20, v_norm=True, cache_dtype=FP8),
+    "mimo-v2": fused(4, 2, 192, rotary_dim=64, qk_norm=False, cache_dtype=FP8, **MIMO_V),
+    "v-out": fused(4, 2, 256, v_norm=True, v_out=True, cache_dtype=torch.bfloat16),
+    "v-out-alone": fused(5, 1, 192, rotary_dim=64, qk_norm=False, v_out=True, q_dtype=FP8, **MIMO_V),
+    "gated-q": fused(4, 1, 256, rotary_dim=64, q_gate=True, weight_offset=1.0, cache_dtype=torch.bfloat16),
+    "gated-fp8-q": fused(3, 3, 64, q_gate=True, q_dtype=FP8, per_head_scales=True, cache_dtype=FP8),
+    "gated-q-alone": fused(3, 0, 72, rotary_dim=36, q_gate=True, qk_norm=False),
     "fp8-q": fused(4, 2, 128, q_dtype=FP8, cache_dtype=FP8),
     "fp8-q-alone": fused(6, 2, 64, q_dtype=FP8, qk_norm=False, per_head_scales=True, cache_dtype=torch.bfloat16),
     "no-rope": fused(4, 2, 128, rotary_dim=0, cache_dtype=torch.bfloat16),

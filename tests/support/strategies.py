@@ -53,13 +53,15 @@ def geometries(draw, kinds=("rope", "vision", "tail", "fused", "activation", "la
         common |= {"weight_dtype": draw(DTYPES), "q_dtype": draw(st.sampled_from([None, torch.float8_e4m3fn]))}
         common |= {"v_head_dim": unit * draw(st.integers(1, shape[2] // unit))} if cache_dtype else {}
         common |= draw(st.sampled_from([{}, {}, {"rotary_dim": 0}]))
+        common |= {"q_gate": draw(st.booleans()), "v_out": bool(shape[1]) and draw(st.booleans())}
+    v_step = draw(st.sampled_from([{}, {"v_norm": True}, {"v_multiplier": 0.707}])) if cache_dtype else {}
     return fused(
         *shape,
         qk_norm=draw(st.booleans()),
         norm_weights=draw(st.booleans()),
-        v_norm=bool(cache_dtype) and draw(st.booleans()),
         weight_offset=draw(st.sampled_from([0.0, 1.0])),
         cache_dtype=cache_dtype,
+        **v_step,
         **common,
     )
 

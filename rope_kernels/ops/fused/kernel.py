@@ -5,14 +5,14 @@ from typing import Any
 from cutlass import Float32, Uint32, const_expr, cute
 
 from rope_kernels.dsl.angles import AngleReader
-from rope_kernels.dsl.fragments import round_into
-from rope_kernels.dsl.heads import Cell, HeadInputs, head_address, to_storage_type
+from rope_kernels.dsl.fragments import floats, round_into
+from rope_kernels.dsl.heads import Cell, HeadInputs, to_storage_type
 from rope_kernels.dsl.kernel import Kernel, Thread
 from rope_kernels.dsl.memory import offset
 from rope_kernels.dsl.norm import normalize
 from rope_kernels.dsl.rotation import rotate
 from rope_kernels.dsl.select import Condition, all_of, pick, where
-from rope_kernels.ops.fused.outputs import CacheRow, HeadScales
+from rope_kernels.ops.fused.outputs import CacheRow, HeadScales, HeadTargets
 from rope_kernels.spec import Index
 
 
@@ -26,8 +26,8 @@ class FusedKernel(Kernel):
         # Find the work: a few cells, in each of a few heads of Q, K or V.
         tensor, heads, indices = tiles.locate(thread.tile)
         heads = [(head, all_of(exists, thread.exists)) for head, exists in heads]
-        is_qk = True if spec.cache_dtype is None else tensor != 2
-        target = pick(tensor, [arguments.q_out, arguments.k_out])
+        is_qk = tensor != 2 if spec.reads_v else True
+        targets = HeadTargets(spec, arguments, tensor, heads)
         weight = pick(tensor, [arguments.q_weight, arguments.k_weight])
         width, inverse_width = self._width(is_qk)
         cells = [[Cell(tiles, index, spec.dtype, exists, width) for index in indices] for _, exists in heads]
@@ -35,9 +35,9 @@ class FusedKernel(Kernel):
 
         # Set up while the previous kernel still runs.
         inputs = self.inputs(arguments, thread, tensor, heads, cells)
-        targets = [head_address(target, thread.token, head) for head, _ in heads]
+        addresses = targets.addresses(thread.token)
         reader = AngleReader(spec.angles, tiles, arguments, thread, indices)
-        row, scales = CacheRow(spec, arguments, tensor), HeadScales(spec, arguments, tensor, heads)
+        row, scales = CacheRow(spec, arguments, tensor), HeadScales(spec, arguments, tensor, targets.heads)
         self.pdl.wait()
 
         # Load, with every request on its way before the first is used.
@@ -50,22 +50,29 @@ class FusedKernel(Kernel):
         is_cached, row_start, head_stride = row.locate()
         inputs.finish_loads([cell.values for head_cells in cells for cell in head_cells])
 
-        normed = where(is_qk, spec.norm.of_qk, spec.norm.of_v)
-        has_target = all_of(tensor == 1 if spec.quantizes_q else is_qk, target.address != 0)
-        for (head, exists), head_cells, address, scale in zip(heads, cells, targets, scales.values(), strict=True):
+        has_norm, has_target = where(is_qk, spec.norm.of_qk, spec.norm.of_v), targets.is_plain(is_qk)
+        by_head = zip(heads, targets.are_not_gates, cells, addresses, scales.values(), strict=True)
+        for (head, exists), is_no_gate, head_cells, address, scale in by_head:
+            normed = all_of(has_norm, is_no_gate)
             values = normalize(spec.norm, self.head_sum, inverse_width, head_cells, weights, is_qk)
             for cell, cell_values, cell_angles in zip(head_cells, values, angles, strict=True):
                 # Rotate, and round once.
-                rotates = all_of(is_qk, has_position, tiles.rotates(cell.index))
+                rotates = all_of(is_qk, is_no_gate, has_position, tiles.rotates(cell.index))
                 if all_of(normed, rotates ^ True):
                     round_into(cell.values, cell_values)
                 if rotates:
                     round_into(cell.values, rotate(spec.rotation, cell_values, cell_angles))
+                has_changed = normed | rotates
+                if const_expr(spec.v_multiplier != 1):
+                    has_changed = has_changed | (tensor == 2)
+                    if tensor == 2:
+                        round_into(cell.values, [value * Float32(spec.v_multiplier) for value in floats(cell.values)])
 
                 # Store what has changed or moved, and then the cache's copy.
-                cell.store(address, has_target & (normed | rotates | inputs.is_out_of_place(target.address)))
+                is_stored = has_target & (has_changed | inputs.is_out_of_place(targets.own.address))
+                cell.store(address, is_stored | (is_no_gate ^ True) if spec.q_gate else is_stored)
                 if const_expr(spec.quantizes_q):
-                    if all_of(tensor == 0, exists):
+                    if all_of(tensor == 0, is_no_gate, exists):
                         to_storage_type(cell, spec.q_dtype, scale).store(address)
                 if const_expr(spec.cache_dtype is not None):
                     if all_of(is_cached, exists):

@@ -37,7 +37,10 @@ class FusedRoPEForward(TextRotaryForward):
         weight_offset: Added to each weight: 1 for Gemma-3, Qwen3.5 and MiniMax M3.
         weight_dtype: That of the norm's weights: FP32, BF16 or FP16. By default `dtype`.
         cache_dtype: `None` for no cache write, else `dtype`, `torch.float8_e4m3fn` or `torch.float8_e5m2`.
-        v_head_dim: Channels in a head of V, if it has fewer than K. It needs a cache.
+        v_head_dim: Channels in a head of V, if it has fewer than K.
+        v_multiplier: Multiplies V, after any norm and with a rounding of its own, as MiMo V2 does.
+        v_out: `execute` takes a tensor for V too. Without this or a cache, V is not read and has no options.
+        q_gate: Each head of Q is followed by its gate, as in Qwen3.5. The gates are copied to `gate_out`.
         short_slots: Accept fewer slots than tokens. The tokens past them are padding, and are not cached.
         padding_slot: A token with this slot is not cached, like one with a negative slot. SGLang's is 0.
         q_dtype: That of `q_out`: `dtype`, the default, or `torch.float8_e4m3fn`.
@@ -90,6 +93,9 @@ class FusedRoPEForward(TextRotaryForward):
         weight_dtype: torch.dtype | None = None,
         cache_dtype: torch.dtype | None = None,
         v_head_dim: int | None = None,
+        v_multiplier: float = 1.0,
+        v_out: bool = False,
+        q_gate: bool = False,
         short_slots: bool = False,
         padding_slot: int | None = None,
         q_dtype: torch.dtype | None = None,
@@ -112,14 +118,16 @@ class FusedRoPEForward(TextRotaryForward):
         self._padding_slot = checked_padding_slot(padding_slot)
         self._per_head_scales = flag("per_head_scales", per_head_scales)
         self._spare_scales = flag("spare_scales", spare_scales)
-        if v_norm and cache_dtype is None:
-            raise ValueError("v_norm=True needs a cache_dtype, since V is written nowhere else, got None")
-        if self._v_head_dim not in (None, self._rotation.head_dim) and cache_dtype is None:
-            raise ValueError("v_head_dim needs a cache_dtype, since V is written nowhere else, got None")
+        self._v_multiplier = finite("v_multiplier", v_multiplier)
+        self._v_out, self._q_gate = flag("v_out", v_out), flag("q_gate", q_gate)
+        is_narrow = self._v_head_dim not in (None, self._rotation.head_dim)
+        for name, is_set in {"v_norm=True": v_norm, "v_head_dim": is_narrow, "v_multiplier": v_multiplier != 1}.items():
+            if is_set and cache_dtype is None and not v_out:
+                raise ValueError(f"{name} needs a cache_dtype or v_out, since V is written nowhere else, got neither")
         if padding_slot is not None and cache_dtype is None:
             raise ValueError("padding_slot needs a cache_dtype, since only a cache has slots, got None")
-        if cache_dtype is not None and not self._k_heads:
-            raise ValueError("a cache needs num_kv_heads of at least 1, got 0")
+        if (cache_dtype is not None or v_out) and not self._k_heads:
+            raise ValueError(f"{'v_out' if v_out else 'a cache'} needs num_kv_heads of at least 1, got 0")
         if (qk_norm or v_norm) and self._rotation.head_dim > MAX_NORMED_HEAD_DIM:
             raise ValueError(
                 f"head_dim must be at most {MAX_NORMED_HEAD_DIM} with a norm, got {self._rotation.head_dim}"
@@ -141,6 +149,8 @@ class FusedRoPEForward(TextRotaryForward):
         positions: torch.Tensor | None = None,
         q_out: torch.Tensor,
         k_out: torch.Tensor | None = None,
+        v_out: torch.Tensor | None = None,
+        gate_out: torch.Tensor | None = None,
         q_weight: torch.Tensor | None = None,
         k_weight: torch.Tensor | None = None,
         k_cache: torch.Tensor | None = None,
@@ -155,12 +165,16 @@ class FusedRoPEForward(TextRotaryForward):
         """Check the arguments and launch one kernel. Errors are those of `RoPEForward.execute`.
 
         Args:
-            q: `[T, num_heads, head_dim]` or `[T, num_heads * head_dim]`, with any token and head strides.
+            q: `[T, num_heads, head_dim]` or `[T, num_heads * head_dim]`, with any token and head strides. With
+                `q_gate` it has twice the heads, and every second one is a gate.
             k: Likewise with `num_kv_heads`.
-            v: With a cache, shaped like `k` but with `v_head_dim`. It is only read.
+            v: With a cache or `v_out`, shaped like `k` but with `v_head_dim`.
             positions: As in `RoPEForward.execute`. A padding row is still normalized, and cached if its slot is valid.
-            q_out: In `q_dtype`: exactly `q`, or a tensor that shares no element with any other argument.
+            q_out: In `q_dtype`: exactly `q`, or a tensor that shares no element with any other argument. With
+                `q_gate` it has `num_heads` heads, and so cannot be `q`.
             k_out: Likewise for `k`. With a cache, `None` sends K to the cache alone.
+            v_out: With that option, likewise for `v`.
+            gate_out: With `q_gate`, a separate tensor in `dtype`, shaped like `q_out`.
             q_weight: With a weighted norm, `[head_dim]` in `weight_dtype`.
             k_weight: Likewise.
             k_cache: With a cache, `[pages, page_size, num_kv_heads, head_dim]` in `cache_dtype`, with any strides on
@@ -180,7 +194,7 @@ class FusedRoPEForward(TextRotaryForward):
         tensors = {
             "q": q, "k": k, "v": v, "positions": positions, "cos_sin": cos_sin, "q_out": q_out, "k_out": k_out,
             "q_weight": q_weight, "k_weight": k_weight, "k_cache": k_cache, "v_cache": v_cache, "slots": slots,
-            "k_scale": k_scale, "v_scale": v_scale, "q_scale": q_scale,
+            "k_scale": k_scale, "v_scale": v_scale, "q_scale": q_scale, "v_out": v_out, "gate_out": gate_out,
         }  # fmt: skip
         self._execute(tensors, stream)
 
@@ -201,13 +215,14 @@ class FusedRoPEForward(TextRotaryForward):
         weight = weight.only_if(self._norm.weighted, "qk_norm or norm_weights is False")
         cache_dtypes = (cache_dtype, torch.uint8) if spec.quantizes_cache else cache_dtype
         cache = Pages(cache_dtypes, self._k_heads, head_dim, vector=vector, option="cache_dtype").only_if(*cached)
+        v = replace(k, head_dim=spec.v_head_dim, hint="For a narrower V, set v_head_dim.")
         return {
-            "q": q,
-            "q_out": q.output("q", dtype=self._q_dtype or self._dtype, option="q_dtype"),
+            "q": self._heads(spec.heads[0], hint="Each gate counts as a head." * self._q_gate),
+            "q_out": q.output(*["q"] * (not self._q_gate), dtype=self._q_dtype or self._dtype, option="q_dtype"),
             "k": k,
             "k_out": k.output("k", optional=bool(spec.cache_dtype)),
             **self._positions_and_table(),
-            "v": replace(k, head_dim=spec.v_head_dim, hint="For a narrower V, set v_head_dim.").only_if(*cached),
+            "v": v.only_if(spec.reads_v, "cache_dtype is None and the option v_out is False"),
             "q_weight": weight,
             "k_weight": weight.only_if(self._k_heads, "num_kv_heads is 0"),
             "k_cache": cache.output(),
@@ -216,6 +231,8 @@ class FusedRoPEForward(TextRotaryForward):
             "k_scale": self._scale(spec.quantizes_cache, "the cache", self._k_heads),
             "v_scale": self._scale(spec.quantizes_cache, "the cache", self._k_heads),
             "q_scale": self._scale(spec.quantizes_q, "q_dtype", self._q_heads),
+            "v_out": v.output("v").only_if(self._v_out, "the option v_out is False"),
+            "gate_out": q.output().only_if(self._q_gate, "q_gate is False"),
         }
 
     def _scale(self, needed: bool, owner: str, heads: int) -> TensorSpec:
@@ -240,6 +257,9 @@ class FusedRoPEForward(TextRotaryForward):
             v_head_dim=self._v_head_dim or self._rotation.head_dim,
             per_head_scales=self._per_head_scales and bool(quantizes),
             padding_slot=self._padding_slot,
+            q_gate=self._q_gate,
+            v_multiplier=self._v_multiplier,
+            v_out=self._v_out,
         )
 
     def _reference(self, tensors: Any) -> None:

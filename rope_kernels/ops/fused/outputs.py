@@ -1,16 +1,45 @@
-"""Where the fused kernel's results go in a cache, and their FP8 scales. `tensor` is 0, 1 or 2 for Q, K or V."""
+"""Where the fused kernel's results go, and their FP8 scales. `tensor` is 0, 1 or 2 for Q, K or V."""
 
 from typing import Any
 
 from cutlass import Float32, Uint32
 
 from rope_kernels.dsl.fragments import fragment
-from rope_kernels.dsl.heads import Heads
+from rope_kernels.dsl.heads import Heads, head_address
 from rope_kernels.dsl.indices import locate_slot, read_slot
 from rope_kernels.dsl.memory import load, offset
-from rope_kernels.dsl.select import Condition, pick
+from rope_kernels.dsl.select import Condition, all_of, pick, where
 from rope_kernels.ops.fused.spec import FusedSpec
 from rope_kernels.spec import DType, Index
+
+
+class HeadTargets:
+    """Where a thread's heads go beside the cache.
+
+    Attributes:
+        own: The output of its tensor.
+        heads: Their places there. Every second head of a gated Q is a gate, and has that place in `gate_out`.
+    """
+
+    def __init__(self, spec: FusedSpec, arguments: Any, tensor: Index, heads: Heads) -> None:
+        self.spec, self.gate_out, self.tensor, self.heads = spec, arguments.gate_out, tensor, heads
+        self.own = pick(tensor, [arguments.q_out, arguments.k_out, *[arguments.v_out] * spec.v_out])
+        self.are_not_gates: list[Condition] = [True] * len(heads)
+        if spec.q_gate:
+            self.are_not_gates = [(Uint32(head) % 2 == 0) | (tensor != 0) for head, _ in heads]
+            self.heads = [(where(tensor == 0, Uint32(head) // 2, Uint32(head)), exists) for head, exists in heads]
+
+    def addresses(self, token: Index) -> list[Index]:
+        return [
+            head_address(pick(is_no_gate * 1, [self.gate_out, self.own]), token, head)
+            for (head, _), is_no_gate in zip(self.heads, self.are_not_gates, strict=True)
+        ]
+
+    def is_plain(self, is_qk: Condition) -> Condition:
+        """Whether `own` exists, and holds values that are not quantized."""
+        if self.spec.v_out:
+            return all_of(not self.spec.quantizes_q or self.tensor != 0, self.own.address != 0)
+        return all_of(self.tensor == 1 if self.spec.quantizes_q else is_qk, self.own.address != 0)
 
 
 class CacheRow:

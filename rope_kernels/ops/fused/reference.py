@@ -24,16 +24,25 @@ def run(spec: FusedSpec, tensors: Any) -> None:
             rotate_into(result, values, spec.rotation, angles)
         return result
 
-    q = quantized(norm_and_rotate(tensors.q, tensors.q_weight), spec.q_dtype, tensors.q_scale)
+    q = as_heads(tensors.q, head_dim)
+    if spec.q_gate:
+        as_heads(tensors.gate_out, head_dim).copy_(q[:, 1::2])
+        q = q[:, ::2]
+    q = quantized(norm_and_rotate(q, tensors.q_weight), spec.q_dtype, tensors.q_scale)
     as_heads(tensors.q_out, head_dim).copy_(q)
     if tensors.k is None:
         return
     k = norm_and_rotate(tensors.k, tensors.k_weight)
     if tensors.k_out is not None:
         as_heads(tensors.k_out, head_dim).copy_(k)
+    if not spec.reads_v:
+        return
+    v = as_heads(tensors.v, spec.v_head_dim)
+    v = rms_norm(v, spec.norm, None).to(v.dtype) if spec.norm.of_v else v
+    v = v if spec.v_multiplier == 1 else (v.float() * spec.v_multiplier).to(v.dtype)
+    if spec.v_out:
+        as_heads(tensors.v_out, spec.v_head_dim).copy_(v)
     if spec.cache_dtype:
-        v = as_heads(tensors.v, spec.v_head_dim)
-        v = rms_norm(v, spec.norm, None).to(v.dtype) if spec.norm.of_v else v
         slots = without_padding(tensors.slots, spec.padding_slot)
         write_cache(tensors.k_cache, quantized(k, spec.cache_dtype, tensors.k_scale), slots)
         write_cache(tensors.v_cache, quantized(v, spec.cache_dtype, tensors.v_scale), slots)

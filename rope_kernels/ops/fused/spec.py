@@ -19,6 +19,9 @@ class FusedSpec(RopeSpec):
     v_head_dim: int
     per_head_scales: bool
     padding_slot: int | None
+    q_gate: bool
+    v_multiplier: float
+    v_out: bool
 
     kernel = "rope_kernels.ops.fused.kernel:FusedKernel"
 
@@ -31,12 +34,22 @@ class FusedSpec(RopeSpec):
         return self.cache_dtype not in (None, self.dtype)
 
     @property
+    def reads_v(self) -> bool:
+        return self.v_out or self.cache_dtype is not None
+
+    @property
+    def heads(self) -> list[int]:
+        """Those of each input. A gate counts as a head of Q, so that the threads go through a row in its order."""
+        q_heads, *others = super().heads
+        return [q_heads * (1 + self.q_gate), *others, *others * self.reads_v]
+
+    @property
     def widest_vector(self) -> int:
         return gcd(super().widest_vector, self.v_head_dim)
 
     def tiles(self, tiling: Tiling) -> HeadTiles:
-        heads, has_norm = self.heads + [self.k_heads] * bool(self.cache_dtype), self.norm.of_qk or self.norm.of_v
-        return HeadTiles(self, tiling, self.rotation, heads, whole_head=self.whole_head, has_norm=has_norm)
+        has_norm = self.norm.of_qk or self.norm.of_v
+        return HeadTiles(self, tiling, self.rotation, self.heads, whole_head=self.whole_head, has_norm=has_norm)
 
     def tilings(self) -> tuple[Tiling, ...]:
         """The weights, angles and addresses cost as many registers as a head, so large launches share them among heads.
@@ -54,7 +67,8 @@ class FusedSpec(RopeSpec):
 
     def uses(self) -> dict[str, object]:
         rotates, cache = self.rotation.rotary_dim, self.quantizes_cache
-        return {"positions": rotates, "table": rotates, "k_scale": cache, "v_scale": cache, "q_scale": self.quantizes_q}
+        scales = {"k_scale": cache, "v_scale": cache, "q_scale": self.quantizes_q}
+        return {"positions": rotates, "table": rotates, **scales, "gate_out": self.q_gate, "v_out": self.v_out}
 
     def needs_fp8(self) -> bool:
         return self.quantizes_q or self.quantizes_cache
@@ -63,4 +77,5 @@ class FusedSpec(RopeSpec):
     def _fits_80_registers(self) -> bool:
         """Whether two heads a thread do. Each further option needs some of its own."""
         is_whole = self.rotation.rotary_dim == self.rotation.head_dim == self.v_head_dim
-        return is_whole and self.widest_vector == 8 and self.angles.axes == 1 and not self.needs_fp8()
+        has_extras = self.needs_fp8() or self.q_gate or self.v_out or self.v_multiplier != 1
+        return is_whole and self.widest_vector == 8 and self.angles.axes == 1 and not has_extras

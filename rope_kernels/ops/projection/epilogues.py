@@ -90,7 +90,7 @@ class FusedEpilogue(Epilogue):
 
     def __init__(self, spec: FusedSpec) -> None:
         head_dim, has_norm = spec.rotation.head_dim, spec.norm.of_qk or spec.norm.of_v
-        inputs = {"q": spec.q_heads * head_dim, "k": spec.k_heads * head_dim, "v": spec.k_heads * spec.v_head_dim}
+        inputs = {"q": spec.heads[0] * head_dim, "k": spec.k_heads * head_dim, "v": spec.k_heads * spec.v_head_dim}
         halves = 1 if spec.rotation.interleaved else 2
         super().__init__(spec, inputs, gcd(spec.widest_vector, VALUES_PER_THREAD // halves))
         self.reduced_lanes = self.tiles.lanes if has_norm else 1
@@ -111,7 +111,7 @@ class FusedEpilogue(Epilogue):
             if second_exists is not True:
                 exists = (is_second == 0) & exists | (is_second == 1) & second_exists
         head_dim, after_q, after_k = spec.rotation.head_dim, (tensor >= 1) * 1, (tensor == 2) * 1
-        start = (after_q * spec.q_heads + after_k * spec.k_heads) * head_dim
+        start = (after_q * spec.heads[0] + after_k * spec.k_heads) * head_dim
         width = head_dim - after_k * (head_dim - spec.v_head_dim)
         if spec.v_head_dim < head_dim:
             exists = (channel < width) & exists

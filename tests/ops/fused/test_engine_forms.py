@@ -41,6 +41,15 @@ def test_an_fp8_q_is_the_plain_q_quantized(count, device):
     assert_same_bits(codes, oracle.quantize(plain.outputs[0], scale))
 
 
+def test_v_is_rounded_between_its_norm_and_its_multiplier(device):
+    normed = fused(4, 2, 64, v_norm=True, v_out=True).call(33, device)
+    normed.check()
+    op = fused(4, 2, 64, v_norm=True, v_out=True, v_multiplier=-0.707).construct().prepare(device)
+    out = torch.empty_like(normed.arguments["v_out"])
+    op.execute(**normed.arguments | {"v_out": out})
+    assert_same_bits(out, normed.arguments["v_out"] * -0.707)
+
+
 def test_spare_scales_are_ignored(device):
     call = fused(4, 2, 64, cache_dtype=BF16, spare_scales=True).call(9, device)
     scales = {"k_scale": torch.zeros(2), "v_scale": torch.full((), torch.nan, device=device), "q_scale": 0.5}
@@ -70,6 +79,13 @@ def test_a_layer_without_rope_ignores_its_positions(options, device):
         ({"cache_dtype": BF16}, lambda a: {"k_cache": a["k_cache"].view(torch.uint8)[..., :64]}, "cache_dtype"),
         ({}, lambda a: {"q_weight": a["q_weight"].float()}, "weight_dtype"),
         ({}, lambda a: {"v": a["v"][..., :32]}, "v_head_dim"),
+        ({}, lambda a: {"v_out": a["v"]}, "the option v_out is False"),
+        ({"v_out": True}, lambda a: {"v_out": a["k"]}, "v_out overlaps k"),
+        ({}, lambda a: {"gate_out": a["q"]}, "q_gate is False"),
+        ({"q_gate": True}, lambda a: {"gate_out": None}, "gate_out must be a torch.Tensor"),
+        ({"q_gate": True}, lambda a: {"q": a["q"][:, :4]}, "Each gate counts as a head"),
+        ({"q_gate": True}, lambda a: {"q_out": a["q"][:, ::2]}, "q_out overlaps q"),
+        ({"q_gate": True}, lambda a: {"gate_out": a["q_out"]}, "gate_out overlaps q_out"),
         ({}, lambda a: {"positions": None}, "positions must be a torch.Tensor"),
     ],
 )
@@ -101,8 +117,12 @@ def test_only_the_padding_slot_is_skipped(padding_slot, written, index_dtype, de
         ({"padding_slot": 2**32 - 1}, ValueError, "padding_slot must be at most 4294967294"),
         ({"padding_slot": 0.0}, TypeError, "padding_slot must be an integer, got 0.0"),
         ({"padding_slot": 0, "cache_dtype": None}, ValueError, "padding_slot needs a cache_dtype"),
+        ({"v_multiplier": 0.5, "cache_dtype": None}, ValueError, "v_multiplier needs a cache_dtype or v_out"),
+        ({"v_multiplier": float("nan")}, ValueError, "v_multiplier must be"),
+        ({"v_out": True, "num_kv_heads": 0, "cache_dtype": None}, ValueError, "v_out needs num_kv_heads"),
+        ({"q_gate": 1}, TypeError, "q_gate must be"),
     ],
 )
-def test_a_bad_padding_slot(options, error, message):
+def test_a_bad_option(options, error, message):
     with pytest.raises(error, match=message):
         fused(4, 2, 64, cache_dtype=BF16).but(**options).construct()
