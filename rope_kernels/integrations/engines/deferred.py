@@ -1,5 +1,6 @@
 """How several steps of a model's own code become one launch."""
 
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -16,12 +17,21 @@ class Deferred:
     Attributes:
         source: The value before those steps.
         columns: With a GEMM to come, the start and the end of the value in each row of the product.
+        x_scale: With a GEMM to come, the scales of a source that is quantized.
+        product: The GEMM's whole result, if it has run.
+        gate: Where the launch is to copy the gates, which follow each head of this Q.
         rope: The engine's rotary layer, or with none the `table` that the model has made for this step.
         heads_first: Its axes are `[1, heads, tokens, head_dim]`, as in transformers' code.
     """
 
+    # So a model that has a kernel of its own for a device calls its layers instead, which we stand in for.
+    is_cuda = is_xpu = False
+
     def __init__(self, source: Tensor, sizes: Any, columns: tuple[int, int] | None = None) -> None:
         self.source, self.columns, self._sizes = source, columns, sizes
+        self.x_scale: Tensor | None = None
+        self.product: Tensor | None = None
+        self.gate: Tensor | None = None
         self.norm: Any = None
         self.rope: Any = None
         self.table: Tensor | None = None
@@ -90,11 +100,17 @@ class Deferred:
             raise TypeError("the value is indexed")
         return self._cut(columns.start or 0, self._sizes[-1] if columns.stop is None else columns.stop, -1)
 
+    def __mul__(self, multiplier: Any) -> "Scaled":
+        if type(multiplier) not in (int, float):
+            raise TypeError("the value is multiplied by more than a number")
+        return Scaled(self, float(multiplier))
+
     def taken_from(self, product: Tensor) -> "Deferred":
         """The same value, as columns of its GEMM's result."""
         assert self.columns is not None
         result = self._copy(self._sizes)
         result.source, result.columns = product[..., self.columns[0] : self.columns[1]], None
+        result.product, result.x_scale = product, None
         return result
 
     def _cut(self, start: int, stop: int, dim: int) -> "Deferred":
@@ -102,21 +118,54 @@ class Deferred:
         is_whole = self.columns == (0, width) and self.norm is None and self.positions is None
         if not is_whole or dim != -1 or not 0 <= start < stop <= width:
             raise TypeError("only the columns of a whole product can be split")
-        return Deferred(self.source, (*self._sizes[:-1], stop - start), (start, stop))
+        part = Deferred(self.source, (*self._sizes[:-1], stop - start), (start, stop))
+        part.x_scale = self.x_scale
+        return part if self.product is None else part.taken_from(self.product)
 
     def _copy(self, sizes: Any) -> "Deferred":
         result = Deferred(self.source, sizes, self.columns)
         result.norm, result.rope, result.table, result.positions = self.norm, self.rope, self.table, self.positions
+        result.x_scale, result.product, result.gate = self.x_scale, self.product, self.gate
         result.heads_first = self.heads_first
         return result
 
 
-def multiplied(x: Tensor, out_features: int) -> Deferred:
-    return Deferred(x, (*x.shape[:-1], out_features), (0, out_features))
+@dataclass
+class Scaled:
+    """A deferred value times a number. No step can follow, and only attention takes it, as V."""
+
+    value: Deferred
+    multiplier: float
+
+
+def unscaled(x: Any) -> tuple[Any, float]:
+    return (x.value, x.multiplier) if isinstance(x, Scaled) else (x, 1.0)
+
+
+def multiplied(x: Tensor, out_features: int, x_scale: Tensor | None = None) -> Deferred:
+    result = Deferred(x, (*x.shape[:-1], out_features), (0, out_features))
+    result.x_scale = x_scale
+    return result
+
+
+def computed(product: Tensor, out_features: int) -> Deferred:
+    """A GEMM's result, whose parts are deferred values all the same. So a step of V's alone can wait too."""
+    result = multiplied(product, out_features)
+    result.product = product
+    return result
+
+
+def split_gated(layer: Any, qkv: Tensor | Deferred, positions: Tensor, dtype: torch.dtype) -> tuple[Any, ...]:
+    """Q and K with their norms and RoPE, V, and the gate of Qwen3.5's layers. The gate is written with Q."""
+    widths = [2 * layer.q_size, layer.kv_size, layer.kv_size]
+    q, k, v = (qkv if isinstance(qkv, Deferred) else computed(qkv, sum(widths))).split(widths, -1)
+    q = rotated(normed(q, layer.q_norm), positions, layer.rotary_emb)
+    q.gate = q.source.new_empty((q.source.shape[0], layer.q_size), dtype=dtype)
+    return q, rotated(normed(k, layer.k_norm), positions, layer.rotary_emb), v, q.gate
 
 
 def normed(x: Tensor | Deferred, norm: Any) -> Deferred:
-    result = _deferred(x)
+    result = deferred(x)
     if result.norm is not None or result.positions is not None:
         raise TypeError("a norm comes after another step")
     result.norm = norm
@@ -124,14 +173,14 @@ def normed(x: Tensor | Deferred, norm: Any) -> Deferred:
 
 
 def rotated(x: Tensor | Deferred, positions: Tensor, rope: Any = None, table: Tensor | None = None) -> Deferred:
-    result = _deferred(x)
+    result = deferred(x)
     if result.positions is not None or result.heads_first:
         raise TypeError("the value is rotated twice, or with its heads first")
     result.positions, result.rope, result.table = positions, rope, table
     return result
 
 
-def _deferred(x: Tensor | Deferred) -> Deferred:
+def deferred(x: Tensor | Deferred) -> Deferred:
     return x._copy(x._sizes) if isinstance(x, Deferred) else Deferred(x, x.shape)
 
 

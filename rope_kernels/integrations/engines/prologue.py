@@ -6,6 +6,7 @@ from torch import Tensor
 
 import rope_kernels as rk
 from rope_kernels.integrations.engines.calls import prepared
+from rope_kernels.integrations.engines.fallbacks import Unsupported
 
 QKV_NAMES = ("qkv_proj", "query_key_value")
 NORM_NAMES = (("q_norm", "k_norm"), ("q_layernorm", "k_layernorm"), ("query_layernorm", "key_layernorm"))
@@ -32,10 +33,12 @@ class PrologueOps:
         self._rope_options, self._norm_options, self._cache_options = rope_options, norm_options, cache_options
         self._ops: dict[tuple[Any, ...], Any] = {}
 
-    def fused(self, table: Tensor | None, norm_weight: Tensor | None, caches: bool) -> rk.FusedRoPEForward:
-        key = (*_kinds(table, norm_weight), caches)
+    def fused(self, table: Tensor | None, norm_weight: Tensor | None, caches: bool, **more: Any) -> rk.FusedRoPEForward:
+        """The op for a call. `more` has the options that only the call knows."""
+        key = (*_kinds(table, norm_weight), caches, *more.items())
         if key not in self._ops:
-            self._ops[key] = prepared(rk.FusedRoPEForward, self._like, **self._all_options(table, norm_weight, caches))
+            options = self._all_options(table, norm_weight, caches) | more
+            self._ops[key] = prepared(rk.FusedRoPEForward, self._like, **options)
         op: rk.FusedRoPEForward = self._ops[key]
         return op
 
@@ -46,6 +49,12 @@ class PrologueOps:
         if norm_weight is not None:
             options |= {"qk_norm": True, "weight_dtype": norm_weight.dtype, **self._norm_options}
         return options
+
+
+def require_even_heads(head_dim: int, v_head_dim: int) -> None:
+    """Raise unless the QKV projection gains by an epilogue: the token limits are those of the ring mainloop."""
+    if v_head_dim != head_dim:
+        raise Unsupported("its K and V differ in width, which our fastest GEMM cannot tile")
 
 
 def describe(normed: bool, rotated: bool, max_tokens: int = 0, unprojected: object = None) -> str:

@@ -49,38 +49,43 @@ class FusedLayer:
     Args:
         host_bound: The numbers of tokens at which the stand-ins cost the host more than the launch saves. Outside a
             graph those run the engine's code too.
+        method: The one that has the fused steps, if the layer's `forward` has others around it.
     """
 
-    def __init__(self, layer: nn.Module, variants: list[Variant], host_bound: range) -> None:
-        self.layer, self.variants, self.function = layer, variants, forward_function(layer)
+    def __init__(self, layer: nn.Module, variants: list[Variant], host_bound: range, method: str = "forward") -> None:
+        self.layer, self.variants, self.method, self.function = layer, variants, method, forward_function(layer, method)
         self.host_bound, self.max_tokens = host_bound, host_bound.start - 1
         _, *names = inspect.signature(self.function).parameters
         self.input = next((index, name) for index, name in enumerate(names) if "position" not in name)
-        self._ours, self._theirs = partial(_forward, self), vars(layer).get("forward")
+        self._ours, self._theirs = partial(_forward, self), vars(layer).get(method)
         self.is_aside = self._is_installed = False
 
     def install(self) -> "FusedLayer":
-        self.layer.forward, self._is_installed = self._ours, True
+        vars(self.layer)[self.method], self._is_installed = self._ours, True
         return self
 
     def set_aside(self, is_aside: bool) -> None:
         """Give the layer the engine's `forward`, or ours again. One that other code has set meanwhile stays."""
         old, new = (self._ours, self._theirs) if is_aside else (self._theirs, self._ours)
         self.is_aside, namespace = is_aside, vars(self.layer)
-        if namespace.get("forward") is not old:
+        if namespace.get(self.method) is not old:
             return
         self._is_installed = not is_aside
         if new is None:
-            namespace.pop("forward", None)
+            namespace.pop(self.method, None)
         else:
-            namespace["forward"] = new
+            namespace[self.method] = new
 
     def run(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Call the engine's `forward` with `layer` as `self`: the layer itself, or a variant's proxy."""
         return self.current_function()(layer, *args, **kwargs)
 
     def current_function(self) -> Callable[..., Any]:
-        return type(self.layer).forward if self._theirs is None else self.function
+        return getattr(type(self.layer), self.method) if self._theirs is None else self.function
+
+    def codes_of(self, x: Any) -> Tensor | None:
+        """The codes of an input that the engine has quantized, or None if our variants cannot take it."""
+        return None
 
     def current_self(self) -> Any:
         if self.current_function() is self.function:
@@ -91,9 +96,9 @@ class FusedLayer:
 
     def describe(self) -> str:
         if self.current_function() is not self.function:
-            raise Unsupported("its class's forward has been replaced")
-        if not self._is_installed and vars(self.layer).get("forward") is not self._theirs:
-            raise Unsupported("its forward has been replaced")
+            raise Unsupported(f"its class's {self.method} has been replaced")
+        if not self._is_installed and vars(self.layer).get(self.method) is not self._theirs:
+            raise Unsupported(f"its {self.method} has been replaced")
         for variant in self.variants:
             if (change := variant.parts.change()) is None:
                 return variant.description
@@ -103,7 +108,8 @@ class FusedLayer:
 def _forward(fusion: FusedLayer, /, *args: Any, **kwargs: Any) -> Any:
     index, name = fusion.input
     x = args[index] if index < len(args) else kwargs.get(name)
-    if not isinstance(x, (Tensor, tuple)):  # a norm of vLLM's own has quantized it, as in Qwen3.5
+    # A norm of vLLM's own may have quantized it, as in Qwen3.5.
+    if not isinstance(x, (Tensor, tuple)) and (x := fusion.codes_of(x)) is None:
         return fusion.current_function()(fusion.layer, *args, **kwargs)
     # The cheaper test of tracing, and the engines trace in no other way.
     if not is_dynamo_compiling() and is_host_bound(x, fusion.host_bound):
@@ -120,8 +126,8 @@ def is_launched_by_the_host(x: Tensor) -> bool:
     return x.is_cuda and not torch.cuda.is_current_stream_capturing()
 
 
-def forward_function(layer: nn.Module) -> Any:
+def forward_function(layer: nn.Module, method: str = "forward") -> Any:
     """The function that gets the layer as `self`. vLLM binds one of its own to the layers of a transformers model."""
-    if getattr(layer.forward, "__self__", None) is not layer:
-        raise Unsupported("its forward has been replaced")
-    return layer.forward.__func__
+    if getattr(bound := getattr(layer, method), "__self__", None) is not layer:
+        raise Unsupported(f"its {method} has been replaced")
+    return bound.__func__

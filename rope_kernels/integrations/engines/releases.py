@@ -14,7 +14,7 @@ from typing import Any
 from packaging.version import Version
 
 # Of a class, these are the methods that count: those that a batch passes through.
-FORWARD_METHODS = ("forward", "apply_")
+FORWARD_METHODS = ("forward", "apply_", "self_attention", "_prepare_qkv")
 _COSMETIC_FIELDS = ("annotation", "returns", "type_comment", "kind", "ctx")
 
 

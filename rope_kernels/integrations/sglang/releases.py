@@ -21,6 +21,7 @@ RELEASES = Releases(
         f"{_LAYERS}.qk_norm.apply_qk_norm_rope": "b00fcfba",
         f"{_LAYERS}.radix_attention.RadixAttention.forward": "d1ef55a4",
         f"{_LAYERS}.rotary_embedding.mrope.MRotaryEmbedding.forward_triton": "3e0c20fd",
+        "sglang.srt.mem_cache.kv.router.KVLayer.store": "5205a9f4",
         "sglang.srt.mem_cache.memory_pool.MHATokenToKVPool.set_kv_buffer": "43b68a16",
         # The layers in which Q, K and V go from their projection through a norm and RoPE to attention, and nowhere
         # else. They branch on the batch, so no trial run could show as much.
@@ -30,22 +31,28 @@ RELEASES = Releases(
         f"{MODELS}.bailing_moe_v3.BailingMoEAttention": "50c17615",
         f"{MODELS}.exaone4.Exaone4Attention": "2ec9276c",
         f"{MODELS}.exaone_moe.ExaoneMoEAttention": "5c2dcbc2",
+        f"{MODELS}.gemma4_causal.Gemma4Attention": "8fb4c5ca",
         f"{MODELS}.glm4_moe.Glm4MoeAttention": "deaac5fd",
+        f"{MODELS}.gpt_oss.GptOssAttention": "c99e2e6c",
         f"{MODELS}.hunyuan_v3.HYV3Attention": "b2577b2d",
         f"{MODELS}.laguna.LagunaAttention": "8d087366",
         f"{MODELS}.llada2.LLaDA2MoeAttention": "71e72a67",
         f"{MODELS}.llama.LlamaAttention": "a46aabd1",
         f"{MODELS}.mellum.MellumAttention": "c53900a7",
+        f"{MODELS}.mimo_v2.MiMoV2Attention": "37476602",
         f"{MODELS}.mixtral.MixtralAttention": "ef0c4907",
+        f"{MODELS}.nemotron_h.NemotronHAttention": "x",
         f"{MODELS}.qwen2.Qwen2Attention": "ef0c4907",
         f"{MODELS}.qwen2_moe.Qwen2MoeAttention": "ef0c4907",
         f"{MODELS}.qwen3.Qwen3Attention": "a1772432",
+        f"{MODELS}.qwen3_5.Qwen3_5AttentionDecoderLayer": "2b04a3d8",
         f"{MODELS}.qwen3_moe.Qwen3MoeAttention": "b41b68f0",
+        f"{MODELS}.qwen3_next.Qwen3HybridAttentionDecoderLayer": "612a58f0",
         f"{MODELS}.sdar.SDARAttention": "b74f5df6",
     },
 )
 
-# At decode they read K and V from the pool alone.
+# They write the pool with the layer's own scales, and at decode they read K and V from there alone.
 BACKENDS = ("FlashAttentionBackend", "FlashInferAttnBackend", "TritonAttnBackend")
 # The methods and schemes of FP8 layers, the flags with which they repack a weight, and the block GEMM that takes codes.
 FP8_METHODS = ("Fp8LinearMethod", "CompressedTensorsW8A8Fp8")

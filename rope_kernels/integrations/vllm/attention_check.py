@@ -16,10 +16,11 @@ from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
 from rope_kernels.integrations.engines import start_check
 from rope_kernels.integrations.engines.fallbacks import Unsupported
-from rope_kernels.integrations.engines.proxy import FusedLayer
+from rope_kernels.integrations.engines.proxy import FusedLayer, LayerProxy
 from rope_kernels.integrations.engines.releases import EngineChanged
 from rope_kernels.integrations.vllm.linears import input_width, is_linear
 from rope_kernels.integrations.vllm.prologue import FP8_CACHES
+from rope_kernels.integrations.vllm.releases import SPLIT_GATE
 
 PAGE_SIZE = 16
 
@@ -40,17 +41,13 @@ def require_same_attention(config: Any, fusion: FusedLayer, projected: Any, rota
                 hidden = prologue.gemm.test_input(projected, tokens)
             else:
                 hidden = start_check.noise(tokens, input_width(layer), like=like)
-            arguments, run = (
-                _arguments(fusion, prologue.rope, rotation, hidden),
-                partial(_run, layer, projected, hidden),
-            )
+            run = partial(_run, layer, projected, hidden, _arguments(fusion, prologue.rope, rotation, hidden))
             try:
-                theirs = run(partial(fusion.function, layer, **arguments))
+                theirs = run(fusion.function, layer)
             except Exception as error:
                 raise EngineChanged(f"vLLM's own code for it raised {error!r} in our check") from error
-            ours = run(partial(fusion.run, variant.proxy, **arguments))
-            for name, *pair in zip(("Q", "K", "V"), ours, theirs, strict=True):
-                start_check.require_same(name, *pair)
+            for name, ours in run(fusion.run, variant.proxy).items():
+                start_check.require_same(name, ours, theirs[name])
 
 
 def _arguments(fusion: FusedLayer, rope: Any, rotation: Any, hidden: Tensor) -> dict[str, Any]:
@@ -65,10 +62,14 @@ def _arguments(fusion: FusedLayer, rope: Any, rotation: Any, hidden: Tensor) -> 
     return {name: positions if "position" in name else hidden for name in required}
 
 
-def _run(layer: Any, projected: Any, like: Tensor, forward: Any) -> list[Tensor]:
-    """Q, and the K and V of a small cache. The last token is padding."""
-    attn, tokens = layer.attn, len(like)
-    shape = tokens, attn.num_kv_heads, PAGE_SIZE, 2 * attn.head_size
+def _run(
+    layer: Any, projected: Any, like: Tensor, arguments: dict[str, Any], forward: Any, as_self: Any
+) -> dict[str, Tensor]:
+    """Q, any gate, and the K and V of a small cache. The last token is padding."""
+    attn, tokens, results = layer.attn, len(like), dict[str, Tensor]()
+    if attn.rope_kernels_prologue.split_gate:
+        as_self = LayerProxy(as_self, {SPLIT_GATE: partial(_keep_gate, results, getattr(as_self, SPLIT_GATE))})
+    shape = tokens, attn.num_kv_heads, PAGE_SIZE, attn.head_size + attn.head_size_v
     cache = like.new_zeros(shape, dtype=attn.kv_cache_torch_dtype)
     slots = torch.tensor([*range(1, 7 * (tokens - 1), 7), -1], device=like.device)
     context = ForwardContext(
@@ -83,11 +84,16 @@ def _run(layer: Any, projected: Any, like: Tensor, forward: Any) -> list[Tensor]
             if part is not projected and not isinstance(part.quant_method, UnquantizedLinearMethod):
                 stack.enter_context(mock.patch.object(part.quant_method, "apply", partial(_noise, like)))
         try:
-            forward()
+            forward(as_self, **arguments)
         except _ReachedBackend as reached:
             rows = cache.view(FP8_CACHES.get(attn.kv_cache_dtype, cache.dtype))
-            return [reached.args[0], *rows.chunk(2, -1)]
+            return results | dict(zip("QKV", (reached.args[0], *rows.split(attn.head_size, -1)), strict=True))
     raise Unsupported("its forward does not reach attention")
+
+
+def _keep_gate(results: dict[str, Tensor], split_gate: Any, *args: Any, **kwargs: Any) -> Any:
+    *_, results["gate"] = parts = split_gate(*args, **kwargs)
+    return parts
 
 
 def _stop(layer: Any, query: Tensor, *args: Any, **kwargs: Any) -> None:

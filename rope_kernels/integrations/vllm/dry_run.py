@@ -16,6 +16,7 @@ from rope_kernels.integrations.engines.proxy import LayerProxy, forward_function
 
 # What the models' code may use besides torch. On an unquantized layer, the first only calls the activation.
 STAND_IN_GLOBALS = {"maybe_fused_act_quant": lambda activation, x, linear: activation(x)}
+LAST_STEP = "last_step"
 KEPT_GLOBALS = ("ALL_ATTENTION_FUNCTIONS", "eager_attention_forward")
 
 
@@ -71,17 +72,13 @@ def dry_run(
         if any(map(_writes, symbols.graph.nodes)):
             raise ValueError("a deferred step would read what has been overwritten")
         calls.append((args, kwargs))
-        return symbols.new()
+        return symbols.create_proxy("call_function", last, (), {}, name=LAST_STEP)
 
     # No real part runs, nor any function but torch's, whose path could depend on more than the layer's attributes.
     parts = {name: getattr(layer, name, None) for name in forward.__code__.co_names}
     cast: dict[str, Any] = {name: _symbolic(part, symbols.new) for name, part in parts.items() if callable(part)}
     cast |= {**stand_ins, last_step: _symbolic(getattr(layer, last_step), last)}
-    known = {
-        name: value for name, value in forward.__globals__.items() if _is_arithmetic(value) or name in KEPT_GLOBALS
-    }
-    isolated = FunctionType(forward.__code__, {**known, **STAND_IN_GLOBALS, **scope}, closure=forward.__closure__)
-    isolated.__kwdefaults__ = forward.__kwdefaults__
+    isolated = _isolated(forward, {**STAND_IN_GLOBALS, **scope})
     names = inspect.getargs(forward.__code__).args[1 : forward.__code__.co_argcount]
     values = [arguments[name] if name in arguments else symbols.new() for name in names]
     try:
@@ -96,6 +93,30 @@ def dry_run(
     except TypeError as error:
         raise Unsupported(f"its forward gives {last_step} other arguments: {error}") from error
     check(*args, **kwargs)
+
+
+def is_read_early(symbol: fx.Proxy) -> bool:
+    """Whether anything used this value of a dry run before its last step did."""
+    last = next(node for node in symbol.node.graph.nodes if node.name == LAST_STEP)
+    return any(user < last for user in symbol.node.users)
+
+
+def _isolated(forward: FunctionType, stand_ins: Mapping[str, Any]) -> FunctionType:
+    """A copy that sees few of its globals: arithmetic, the stand-ins, and copies of its module's other functions."""
+    scope: dict[str, Any] = {}
+
+    def copy(function: FunctionType) -> FunctionType:
+        result = FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
+        result.__kwdefaults__ = function.__kwdefaults__
+        return result
+
+    for name, value in forward.__globals__.items():
+        if _is_arithmetic(value) or name in KEPT_GLOBALS:
+            scope[name] = value
+        elif isinstance(value, FunctionType) and value.__globals__ is forward.__globals__ and not value.__closure__:
+            scope[name] = copy(value)
+    scope |= stand_ins
+    return copy(forward)
 
 
 def _symbolic(part: Any, call: Callable[..., fx.Proxy]) -> Any:

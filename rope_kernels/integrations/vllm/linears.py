@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from vllm.config import CompilationMode
+from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
 from vllm.model_executor.layers.linear import (
     ColumnParallelLinear,
     LinearBase,
@@ -18,7 +19,7 @@ from vllm.model_executor.layers.linear import (
 
 from rope_kernels.integrations.engines.deferred import multiplied
 from rope_kernels.integrations.engines.fallbacks import Unsupported
-from rope_kernels.integrations.engines.gemms import Gemm, Operand, plain_gemm
+from rope_kernels.integrations.engines.gemms import FP8, Gemm, Operand, plain_gemm
 from rope_kernels.integrations.engines.hooks import inherits
 from rope_kernels.integrations.engines.plugin import FUSION
 from rope_kernels.integrations.engines.projections import ENCODER_NAMES, ProjectedLinear, is_within, linear
@@ -86,16 +87,20 @@ def deferring(layer: Any) -> LayerProxy:
     return LayerProxy(layer, {"forward": partial(_defer, sum(layer.output_partition_sizes), layer.return_bias)})
 
 
-def _defer(out_features: int, returns_bias: bool, x: Tensor) -> Any:
-    product = multiplied(x, out_features)
+def has_fp8_codes(x: Any) -> bool:
+    """Whether vLLM has quantized an input for its layer, as Qwen3.5's norms do, to codes that a projection reads."""
+    return isinstance(x, QuantizedActivation) and (x.data.ndim, x.data.dtype, x.scale.dtype) == (2, FP8, torch.float32)
+
+
+def _defer(out_features: int, returns_bias: bool, x: Any) -> Any:
+    product = multiplied(x.data, out_features, x.scale) if has_fp8_codes(x) else multiplied(x, out_features)
     return (product, None) if returns_bias else product
 
 
-def _apply(
-    reach: int | None, theirs: Callable[..., Tensor], layer: Any, x: Tensor, bias: Tensor | None = None
-) -> Tensor:
+def _apply(reach: int | None, theirs: Callable[..., Tensor], layer: Any, x: Any, bias: Tensor | None = None) -> Tensor:
     fusion = layer.__dict__.get(FUSION)  # layers that are not served can share a method with others
-    if fusion is None or not isinstance(x, Tensor) or x.ndim != 2 or x.dtype != fusion.gemm.dtype:
+    is_quantized = has_fp8_codes(x) and not is_dynamo_compiling()
+    if fusion is None or not (is_quantized or (isinstance(x, Tensor) and x.ndim == 2 and x.dtype == fusion.gemm.dtype)):
         return theirs(layer, x, bias)
     if is_dynamo_compiling():
         out: Tensor = torch.ops.vllm.rope_kernels_linear(x, None, *fusion.gemm.weights(layer, bias), fusion.max_tokens)
@@ -103,6 +108,7 @@ def _apply(
             out = torch.ops.vllm.rope_kernels_either(out, theirs(layer, x, bias), fusion.max_tokens, reach)
         return out
     # An eager call skips the dispatcher, which would cost the host as much again.
-    if is_within("linear", operand := Operand(x), fusion.max_tokens):
+    operand = Operand(x.data, x.scale, fusion.gemm.x_format) if is_quantized else Operand(x)
+    if is_within("linear", operand, fusion.max_tokens):
         return linear(operand, fusion.gemm.weights(layer, bias), fusion.max_tokens)
     return theirs(layer, x, bias)

@@ -22,9 +22,13 @@ RELEASES = Releases(
 # Their caches are [pages, heads, page size, K and V], and a decoder's attention reads K and V from there alone.
 BACKENDS = (
     "vllm.v1.attention.backends.flash_attn.FlashAttentionImpl",
+    "vllm.v1.attention.backends.flash_attn_diffkv.FlashAttentionDiffKVImpl",
     "vllm.v1.attention.backends.flashinfer.FlashInferImpl",
     "vllm.v1.attention.backends.triton_attn.TritonAttentionImpl",
+    "vllm.v1.attention.backends.triton_attn_diffkv.TritonAttentionDiffKVImpl",
 )
+# The method in which Qwen3.5's and Qwen3-Next's layers take Q, K, V and the gate from their projection's result.
+SPLIT_GATE = "_project_qkv_gate"
 # The kernels of FP8 layers, by their names in each release, with the GEMM to which they give codes and scales.
 FP8_KERNELS = {
     **dict.fromkeys(["CutlassFP8ScaledMMLinearKernel", "CutlassFp8LinearKernel"], "CUTLASS"),
