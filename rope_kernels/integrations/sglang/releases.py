@@ -41,7 +41,7 @@ RELEASES = Releases(
         f"{MODELS}.mellum.MellumAttention": "c53900a7",
         f"{MODELS}.mimo_v2.MiMoV2Attention": "37476602",
         f"{MODELS}.mixtral.MixtralAttention": "ef0c4907",
-        f"{MODELS}.nemotron_h.NemotronHAttention": "x",
+        f"{MODELS}.nemotron_h.NemotronHAttention": "80dfc743",
         f"{MODELS}.qwen2.Qwen2Attention": "ef0c4907",
         f"{MODELS}.qwen2_moe.Qwen2MoeAttention": "ef0c4907",
         f"{MODELS}.qwen3.Qwen3Attention": "a1772432",

@@ -57,6 +57,6 @@ class Sequence:
         """`q` is `[T, H, D]`, and the others are a whole cache as `[slots, H, D]`."""
         heads = (x.double().transpose(0, 1) for x in (q[: self.new], keys[self.slots], values[self.slots]))
         causal = torch.ones(self.new, len(self.slots), dtype=torch.bool).tril(len(self.slots) - self.new)
-        out = torch.zeros(q.shape, dtype=torch.float64)
+        out = torch.zeros(*q.shape[:2], values.shape[2], dtype=torch.float64)
         out[: self.new] = scaled_dot_product_attention(*heads, causal, scale=scale, enable_gqa=True).transpose(0, 1)
         return out

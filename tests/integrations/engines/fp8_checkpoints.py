@@ -43,6 +43,21 @@ def stored(form, weight):
     return tensors, formulas.dequantize(codes, scale)
 
 
+def fill(layer, form):
+    """Random values for a layer that an engine has made for that form. They are the same every time."""
+    torch.manual_seed(0)
+    for part in layer.modules():
+        weight = part._parameters.get("weight")
+        if weight is not None and weight.dtype == torch.float8_e4m3fn:
+            values = torch.randn(weight.shape, dtype=torch.float32) * weight.shape[1] ** -0.5
+            for key, tensor in stored(form, values)[0].items():
+                getattr(part, key).data.copy_(tensor)
+        else:
+            for each in part.parameters(recurse=False):
+                models.draw(each)
+    return layer
+
+
 def save_tiny(folder, form, model_type="qwen3", **settings):
     """Save a tiny model in that form, and return it in FP32."""
     exact = models.save_tiny(folder, model_type, intermediate_size=256, **settings).float()

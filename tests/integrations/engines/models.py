@@ -35,8 +35,12 @@ def construct(kind, **settings):
 def randomize(layer):
     """Norm weights far from one and from each other, so that a norm that is dropped or mixed up shows."""
     for weight in layer.parameters():
-        weight.data.normal_(0, weight.shape[-1] ** -0.5) if weight.dim() == 2 else weight.data.uniform_(0.25, 1.25)
+        draw(weight)
     return layer
+
+
+def draw(weight):
+    weight.data.normal_(0, weight.shape[-1] ** -0.5) if weight.dim() == 2 else weight.data.uniform_(0.25, 1.25)
 
 
 def assert_close(actual, expected, within=2**-6):

@@ -2,6 +2,7 @@
 
 import tempfile
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from unittest import mock
 
@@ -11,7 +12,8 @@ from tests.integrations.engines.sglang import stand_ins  # noqa: F401
 
 # isort: split
 from sglang.srt.distributed import init_distributed_environment, initialize_model_parallel
-from sglang.srt.mem_cache.memory_pool import KVWriteLoc, MHATokenToKVPool
+from sglang.srt.mem_cache.memory_pool import HybridLinearKVPool, KVWriteLoc, MHATokenToKVPool
+from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.model_executor.cuda_graph_config import CudaGraphConfig
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
@@ -36,25 +38,49 @@ def make_pool(heads, head_dim, layers=1, dtype=torch.bfloat16, **options):
     return MHATokenToKVPool(SLOTS, 1, dtype, heads, head_dim, layers, "cpu", False, enable_alt_stream=False, **options)
 
 
+def make_window_pool(heads, head_dim, dtype=torch.bfloat16, **options):
+    """Layer 0 has a sliding window, and layer 1 has none."""
+    return SWAKVPool(SLOTS, SLOTS, 1, dtype, heads, head_dim, [0], [1], "cpu", enable_alt_stream=False, **options)
+
+
+def make_hybrid_pool(heads, head_dim, dtype=torch.bfloat16, **options):
+    """Layer 0 has a recurrent state, and layer 1 attends."""
+    attending = make_pool(heads, head_dim, dtype=dtype, **options)
+    return HybridLinearKVPool(SLOTS, dtype, 1, heads, head_dim, [1], "cpu", mock.MagicMock(), full_kv_pool=attending)
+
+
 class TritonAttnBackend:
     """Writes to the pool as SGLang's attention backends do, and attends over one `formulas.Sequence`."""
 
-    def __init__(self, pool, sequence):
-        self.token_to_kv_pool, self.sequence = pool, sequence
+    def __init__(self, pool, sequence, slots):
+        self.token_to_kv_pool, self.sequence, self.slots = pool, sequence, slots
+
+    def _window_write_locs(self):
+        return {SWAKVPool.WINDOW_SUB_POOL: in_window(self.slots)}
 
     def forward(self, q, k, v, layer, batch, save_kv_cache, **_):
-        cache = self.token_to_kv_pool.layer_router.layer(layer.layer_id)
+        cache, scales = self.token_to_kv_pool.layer_router.layer(layer.layer_id), (layer.k_scale, layer.v_scale)
         if save_kv_cache:
-            cache.store(layer, KVWriteLoc.for_layer(batch, layer), k, v)
-        keys, values = (x.transpose(1, 2).flatten(0, 1) if x.dim() == 4 else x for x in cache.kv())
-        heads = q.reshape(len(q), -1, layer.head_dim)
-        return self.sequence.attend(heads, keys.float(), values.float(), layer.scaling).flatten(1).to(q.dtype)
+            cache.store(layer, KVWriteLoc.for_layer(batch, layer, window_locs=self._window_write_locs()), k, v, *scales)
+        keys, values = (
+            (x.transpose(1, 2).flatten(0, 1) if x.dim() == 4 else x).float() * (scale or 1 if x.itemsize == 1 else 1)
+            for x, scale in zip(cache.kv(), scales, strict=True)
+        )
+        sequence = self.sequence if cache.owner else replace(self.sequence, slots=in_window(self.sequence.slots))
+        return (
+            sequence.attend(q.reshape(len(q), -1, layer.head_dim), keys, values, layer.scaling).flatten(1).to(q.dtype)
+        )
+
+
+def in_window(slots):
+    """A sliding window's pool has slots of its own, and the same one for padding."""
+    return (SLOTS + 1 - slots).where(slots > 0, 0)
 
 
 @contextmanager
-def step(pool, sequence, slots, mode=ForwardMode.EXTEND):
+def step(pool, sequence, slots, mode=ForwardMode.EXTEND, backend=TritonAttnBackend):
     """The batch of one forward pass, inside its context."""
-    with forward_context(ForwardContext(TritonAttnBackend(pool, sequence))), torch.inference_mode():
+    with forward_context(ForwardContext(backend(pool, sequence, slots))), torch.inference_mode():
         yield ForwardBatch(
             forward_mode=mode,
             batch_size=1,

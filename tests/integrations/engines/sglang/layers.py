@@ -1,6 +1,7 @@
 """Attention layers of SGLang, built as a model is, and run over a pool."""
 
 import pkgutil
+from inspect import signature
 from unittest import mock
 
 import torch
@@ -50,12 +51,22 @@ def hidden_states():
     return torch.randn(len(SLOTS), models.HIDDEN, generator=torch.Generator().manual_seed(1))
 
 
-def run(layer, positions=POSITIONS, slots=SLOTS, mode=engine.ForwardMode.EXTEND, **pool_options):
-    """The layer's output, and the pool's K and V."""
-    pool = engine.make_pool(models.KV_HEADS, layer.attn.head_dim, **pool_options)
-    with engine.step(pool, Sequence(slots[:5], 5), slots, mode) as batch:
-        output = layer(positions=positions, hidden_states=hidden_states(), forward_batch=batch)
-    return output, *pool.get_kv_buffer(0)
+def run(
+    layer,
+    positions=POSITIONS,
+    slots=SLOTS,
+    mode=engine.ForwardMode.EXTEND,
+    make_pool=engine.make_pool,
+    backend=engine.TritonAttnBackend,
+    **pool_options,
+):
+    """The layer's output, and the pool's K and V. Of a whole decoder layer, it runs the attention."""
+    attn, method = layer.attn, "self_attention" if hasattr(layer, "self_attention") else "forward"
+    pool = make_pool(attn.tp_k_head_num, attn.head_dim, v_head_dim=attn.v_head_dim, **pool_options)
+    rotation = {"positions": positions} if "positions" in signature(getattr(type(layer), method)).parameters else {}
+    with engine.step(pool, Sequence(slots[:5], 5), slots, mode, backend) as batch:
+        output = getattr(layer, "self_attention", layer)(**rotation, hidden_states=hidden_states(), forward_batch=batch)
+    return output, *pool.get_kv_buffer(attn.layer_id)
 
 
 def assert_same_result(actual, expected, within=2**-6):

@@ -159,6 +159,7 @@ def _stand_in_for_mla_modules():
 # SGLang takes some kernels from vLLM if it finds it.
 sys.modules["vllm"] = None
 stub("torchvision", "torchvision.io", "torchvision.transforms", "torchvision.transforms.functional", "sgl_kernel")
+stub("uvicorn")  # the model runner imports it, and some models and backends import that
 _take_cuda_paths()
 _stand_in_for_fp8()
 _stand_in_for_mla_modules()

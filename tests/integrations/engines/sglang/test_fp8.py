@@ -54,9 +54,7 @@ def test_attention_has_two_projections_and_is_closer_to_exact(kind, form, ours, 
     stock, exact = (run(each, mode=engine.ForwardMode.DECODE) for each in (layer, plain))
     theirs.clear()
     actual = run(load(layer), mode=engine.ForwardMode.DECODE)
-    # Llama's attention gets scales for its cache, and so keeps its own write.
-    assert ours == {"projection": 2}
-    assert theirs == ({} if kind is Qwen3Attention else {"apply_rope_inplace": 1, "store_cache": 1})
+    assert (ours, theirs) == ({"projection": 2}, {})
     assert_same_result(actual, exact)
     assert error(actual[0], exact[0]) < error(stock[0], exact[0]) < 0.1
 

@@ -10,7 +10,7 @@ from rope_kernels.integrations.sglang.releases import MODELS, RELEASES
 from tests.integrations.engines import formulas, models
 from tests.integrations.engines.formulas import Sequence
 from tests.integrations.engines.models import HEAD_DIM, HEADS, KV_HEADS
-from tests.integrations.engines.sglang import engine
+from tests.integrations.engines.sglang import engine, gqa_layers
 from tests.integrations.engines.sglang.layers import (
     AXES,
     POSITIONS,
@@ -67,7 +67,7 @@ UNNORMED = [
 
 def test_every_served_layer_is_tested():
     served = {name.removeprefix(f"{MODELS}.") for name in RELEASES.fingerprints if name.startswith(MODELS)}
-    assert {kind for kind, _ in LAYERS + UNNORMED} == served
+    assert {kind for kind, _ in LAYERS + UNNORMED} | {model.kind for model in gqa_layers.MODELS.values()} == served
 
 
 @pytest.mark.parametrize("mode", [engine.ForwardMode.EXTEND, engine.ForwardMode.DECODE], ids=lambda mode: mode.name)
@@ -122,26 +122,6 @@ def test_two_batches_that_overlap_keep_their_own_values():
         first = layer.forward_prepare(POSITIONS, hidden_states(), batch)
         layer.forward_prepare(POSITIONS // 2, -hidden_states(), batch)
         assert_same_bits(layer.forward_core(first), run(construct("qwen3_moe.Qwen3MoeAttention"))[0])
-
-
-@pytest.mark.parametrize(
-    ("pool", "within"),
-    [({"dtype": torch.float8_e4m3fn}, 2**-4), ({"dtype": torch.float16}, 2**-6), ({"kv_cache_layout": "hnd"}, 2**-6)],
-)
-def test_other_pools_are_written_by_sglang(pool, within, ours, monkeypatch):
-    from sglang.srt.mem_cache import memory_pool
-
-    monkeypatch.setattr(memory_pool, "_is_cuda", False)
-    actual = run(load(construct()), **pool)
-    assert ours == {"fused": 1}
-    assert_same_result(actual, run(construct(), **pool), within)
-
-
-@pytest.mark.parametrize("attribute", [("allow_fused_kv_store", False), ("k_scale", torch.ones(()))])
-def test_a_layer_can_keep_its_write(attribute, ours, theirs):
-    actual = run(load(construct(alter=lambda layer: setattr(layer.attn, *attribute))))
-    assert (ours, theirs) == ({"fused": 1}, {"store_cache": 1})
-    assert_same_result(actual, run(construct()))
 
 
 def test_replaced_weights_and_tables_are_used():

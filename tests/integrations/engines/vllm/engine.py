@@ -68,7 +68,7 @@ def attention_layers(config):
 
 def bind_caches(config):
     for attn in attention_layers(config).values():
-        shape = (PAGES, attn.num_kv_heads, PAGE_SIZE, 2 * attn.head_size)
+        shape = (PAGES, attn.num_kv_heads, PAGE_SIZE, attn.head_size + attn.head_size_v)
         attn.kv_cache = torch.zeros(shape, dtype=attn.kv_cache_torch_dtype)
 
 

@@ -25,8 +25,12 @@ def find(name):
     return pkgutil.resolve_name(f"vllm.model_executor.models.{name.replace('.', ':')}")
 
 
-def build(config, kind="qwen3.Qwen3Attention", alter=None, **settings):
-    """`alter` changes the layer before the plugin sees it."""
+def build(config, kind="qwen3.Qwen3Attention", **settings):
+    return load(config, models.randomize(construct(config, kind, **settings))).layer
+
+
+def construct(config, kind, alter=None, **settings):
+    """A model of one `layer`, which the plugin has not seen. `alter` changes the layer."""
 
     class Model(torch.nn.Module):
         def __init__(self, vllm_config, prefix):
@@ -36,7 +40,7 @@ def build(config, kind="qwen3.Qwen3Attention", alter=None, **settings):
             if alter:
                 alter(self.layer)
 
-    return load(config, models.randomize(model_loader.utils.initialize_model(config, model_class=Model))).layer
+    return model_loader.utils.initialize_model(config, model_class=Model)
 
 
 def load(config, model):
@@ -54,7 +58,8 @@ def run(config, layer, swapped=True, positions=POSITIONS, slots=SLOTS):
     """The layer's output, and its cache as `[slots, heads, K and V]`."""
     engine.bind_caches(config)
     forward = layer if swapped else partial(type(layer).forward, layer)
-    names = type(layer).forward.__code__.co_varnames[1:3]
+    code = type(layer).forward.__code__
+    names = code.co_varnames[1 : min(3, code.co_argcount)]
     with engine.step(config, SEQUENCE, slots):
         output = forward(**{name: positions if "position" in name else hidden_states() for name in names})
     return output, layer.attn.kv_cache.transpose(1, 2).flatten(0, 1)

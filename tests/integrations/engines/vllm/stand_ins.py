@@ -10,6 +10,7 @@ import os
 import re
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
@@ -168,7 +169,7 @@ def _attend(impl, layer, q, k, v, cache, sequence, output, **_):
     assert len({x.untyped_storage().data_ptr() for x in (q, output)}) == 2, "a real kernel writes as it reads"
     if sequence is None:
         return output.zero_()
-    keys, values = cache.transpose(1, 2).flatten(0, 1).chunk(2, dim=-1)
+    keys, values = cache.transpose(1, 2).flatten(0, 1).split(impl.head_size, dim=-1)
     if cache.dtype == torch.uint8:
         dtype = _fp8(layer.kv_cache_dtype)
         keys = keys.view(dtype).float() * layer._k_scale.reshape(-1, 1)
@@ -193,6 +194,13 @@ def _inspect_models_here():
     from vllm.model_executor.models import registry
 
     registry._run_in_subprocess = lambda function: function()
+
+
+def _let_mamba_import():
+    """Its kernels read their Triton configs at import, and with no driver vLLM has a placeholder for Triton."""
+    from vllm.triton_utils import triton
+
+    triton.Config = lambda kwargs, num_stages=1, **options: SimpleNamespace(kwargs=kwargs, num_stages=1, **options)
 
 
 def _pretend_to_be_an_h100():
@@ -220,5 +228,6 @@ stub("vllm._C_stable_libtorch", "vllm._moe_C_stable_libtorch")
 stub("vllm.vllm_flash_attn._vllm_fa2_C", "vllm.vllm_flash_attn._vllm_fa3_C")
 _pretend_to_be_an_h100()
 stub("flashinfer", "flashinfer.decode", "flashinfer.prefill", "flashinfer.utils", "flashinfer.rope")
+_let_mamba_import()
 _replace_attention()
 _inspect_models_here()
