@@ -9,13 +9,13 @@ from pathlib import Path
 import torch
 
 from benchmark import measure, results, runner
-from benchmark.suites import SUITES
+from benchmark.suites import BY_MODEL, SUITES
 from benchmark.workload import COPY, OURS, Workload
 
 
 def parser() -> argparse.ArgumentParser:
     options = argparse.ArgumentParser(prog="python -m benchmark", description=__doc__)
-    options.add_argument("--suite", nargs="+", choices=SUITES, help="only these ops")
+    options.add_argument("--suite", nargs="+", choices=SUITES | BY_MODEL, help="only these ops, or the models")
     options.add_argument("--filter", default="", metavar="TEXT", help="only workloads whose label contains this")
     options.add_argument("--tokens", nargs="+", type=int, help="only these of each workload's token counts")
     options.add_argument("--quick", action="store_true", help="a few workloads of each op, at two sizes")
@@ -29,7 +29,7 @@ def parser() -> argparse.ArgumentParser:
 def select(options: argparse.Namespace) -> list[Workload]:
     selected = []
     for suite in options.suite or SUITES:
-        for workload in SUITES[suite].workloads:
+        for workload in (SUITES | BY_MODEL)[suite].workloads:
             tokens = tuple(count for count in workload.tokens if not options.tokens or count in options.tokens)
             if options.quick:
                 tokens = tuple(count for count in tokens if count in (tokens[0], 4096))

@@ -33,6 +33,12 @@ _LLAMA: dict[str, Any] = {
     },
 }
 _PHI = {"vocab_size": 100352, "rope_parameters": {"rope_type": "default", "rope_theta": 2.5e5}}
+_EXPERTS: dict[str, Any] = {
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
 MODELS = {
     "Qwen3-8B": _dense("Qwen3", 36, 4096, 12288, 32, 8, **_QWEN),
     "Qwen3-0.6B": _dense("Qwen3", 28, 1024, 3072, 16, 8, **_QWEN, tie_word_embeddings=True),
@@ -42,7 +48,10 @@ MODELS = {
     "Llama-3.2-3B": _dense("Llama", 28, 3072, 8192, 24, 8, **_LLAMA, tie_word_embeddings=True),
     "Phi-4": _dense("Phi3", 40, 5120, 17920, 40, 10, **_PHI, original_max_position_embeddings=16384),
     "Qwen3-14B": _dense("Qwen3", 40, 5120, 17408, 40, 8, **_QWEN),
+    "Qwen3-30B-A3B": _dense("Qwen3Moe", 48, 2048, 6144, 32, 4, **_QWEN, **_EXPERTS) | {"model_type": "qwen3_moe"},
 }
+# A router that is sure of itself. With flat scores, a last bit that swaps its last expert would swamp every other error.
+ROUTER_GAIN = 4
 # As the engine quantizes them by default, or in blocks.
 FP8_WEIGHTS = ("fp8", "block8")
 OPTIONS = (
@@ -88,7 +97,11 @@ class Model:
 
         with torch.device("meta"):
             config = AutoConfig.for_model(**self.config)
-            return AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()  # type: ignore[no-untyped-call]
+            # Its other ways to run experts may not take FP32.
+            options = {"dtype": torch.float32} | (
+                {"experts_implementation": "eager"} if "num_experts" in self.config else {}
+            )
+            return AutoModelForCausalLM.from_config(config, **options).eval()  # type: ignore[no-untyped-call]
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: tuple(weight.shape) for name, weight in self.skeleton().named_parameters()}
@@ -115,7 +128,8 @@ def seeded(name: str, shape: tuple[int, ...], device: torch.device | str) -> Ten
     generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
     weight = torch.empty(shape, dtype=torch.bfloat16, device=device)
     if len(shape) > 1:
-        return weight.normal_(0, shape[-1] ** -0.5, generator=generator)
+        gain = ROUTER_GAIN if name.endswith("mlp.gate.weight") else 1
+        return weight.normal_(0, gain * shape[-1] ** -0.5, generator=generator)
     if name.endswith("bias"):
         return weight.normal_(0, 0.25, generator=generator)
     return weight.uniform_(0.5, 1.5, generator=generator)

@@ -10,7 +10,7 @@ import torch
 
 from benchmark import __main__ as command
 from benchmark import groups, host, measure, plots, report, results, timing
-from benchmark.suites import SUITES, norm
+from benchmark.suites import SUITES, models, norm
 from benchmark.workload import COPY, EAGER, EMPTY, OURS
 from tests.support.processes import run_python
 
@@ -18,7 +18,9 @@ WORKLOADS = [workload for suite in SUITES.values() for workload in suite.workloa
 H100 = ["vllm-h100", "vllm-h100-others", "sglang-h100"]
 
 
-@pytest.mark.parametrize("workload", [*WORKLOADS, *norm.WORKLOADS], ids=lambda workload: workload.label)
+@pytest.mark.parametrize(
+    "workload", [*WORKLOADS, *norm.WORKLOADS, *models.WORKLOADS], ids=lambda workload: workload.label
+)
 def test_ours_does_the_formulas_job(workload):
     valid, left_out = measure.valid_providers(workload, {OURS: workload.ours, EAGER: workload.eager}, 4, "cpu")
     assert (list(valid), left_out) == ([OURS, EAGER], {})

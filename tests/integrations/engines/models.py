@@ -64,4 +64,6 @@ def save_tiny(folder, model_type="qwen3", **settings):
 def tiny_benchmark_model(name):
     sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
     config = Model.parse(f"{name},layers=2").config
+    if "num_experts" in config:
+        sizes |= {"num_experts": 16, "moe_intermediate_size": 64}
     return Model(name, config | sizes | {"head_dim": 64, "vocab_size": 1000, "pad_token_id": None})

@@ -30,7 +30,11 @@ CONFIGS = {
     "GptOssForCausalLM": {"model_type": "gpt_oss", "head_dim": 64, "num_local_experts": 4, "num_experts_per_tok": 2},
     "Gemma4ForCausalLM": {"model_type": "gemma4_text", "head_dim": 256, "hidden_size_per_layer_input": 0},
     "NemotronHForCausalLM": {"model_type": "nemotron_h", "head_dim": 128, **_MAMBA},
-    "Qwen3NextForCausalLM": {"model_type": "qwen3_next", "layer_types": ["linear_attention", "full_attention"], **_NEXT},
+    "Qwen3NextForCausalLM": {
+        "model_type": "qwen3_next",
+        "layer_types": ["linear_attention", "full_attention"],
+        **_NEXT,
+    },
     "MiMoV2FlashForCausalLM": {"model_type": "mimo_v2_flash", **_MIMO},
 }
 
