@@ -17,6 +17,7 @@ from vllm.distributed import init_distributed_environment, initialize_model_para
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers import activation, rotary_embedding
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.model_loader import get_model
 from vllm.utils.torch_utils import set_default_torch_dtype
 
@@ -63,7 +64,8 @@ def _start_one_rank():
 
 
 def attention_layers(config):
-    return config.compilation_config.static_forward_context
+    layers = config.compilation_config.static_forward_context
+    return {name: layer for name, layer in layers.items() if isinstance(layer, AttentionLayerBase)}
 
 
 def bind_caches(config):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.functional import silu
 
 from benchmark.engines import accuracy
 from tests.integrations.engines.formulas import Sequence
@@ -10,12 +11,27 @@ from tests.integrations.engines.vllm import engine
 
 # isort: split
 from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.models.qwen3_moe import Qwen3MoeSparseMoeBlock
 
 from benchmark.engines.vllm import register_seeded_weights
 
 
-@pytest.mark.usefixtures("projections")
-@pytest.mark.parametrize("name", ["Qwen3-0.6B", "Llama-3.2-3B", "Qwen2.5-7B", "Phi-4"])
+@pytest.fixture
+def experts(monkeypatch):
+    """PyTorch in the place of the kernels that route and run the experts, on the weights as vLLM has loaded them."""
+
+    def forward(block, x):
+        weights, chosen = block.gate(x)[0].float().softmax(-1).topk(8)
+        held = block.experts.routed_experts
+        gate, up = torch.einsum("tkoi,ti->tko", held.w13_weight[chosen], x).chunk(2, -1)
+        outputs = torch.einsum("tkoi,tki->tko", held.w2_weight[chosen], silu(gate) * up)
+        return (outputs * (weights / weights.sum(-1, keepdim=True))[..., None]).sum(1).to(x.dtype)
+
+    monkeypatch.setattr(Qwen3MoeSparseMoeBlock, "forward", forward)
+
+
+@pytest.mark.usefixtures("projections", "experts")
+@pytest.mark.parametrize("name", ["Qwen3-0.6B", "Llama-3.2-3B", "Qwen2.5-7B", "Phi-4", "Qwen3-30B-A3B"])
 def test_vllm_has_the_fp32_models_weights_and_the_planted_fault_shows(name, configure, tmp_path):
     model, tokens = tiny_benchmark_model(name), 7 + accuracy.STEPS - 1
     register_seeded_weights(model)
