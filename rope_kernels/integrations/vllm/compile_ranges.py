@@ -67,8 +67,7 @@ class ChooseByRange(InductorPass):  # type: ignore[misc]
         self.replayed = max(compilation.max_cudagraph_capture_size if replays_prefills else 0, NORM_LIMIT)
         heads = model.get_num_attention_heads(parallel) + 2 * model.get_num_kv_heads(parallel)
         qkv_weights = max(1, model.get_hidden_size() * heads * model.get_head_size())
-        speed = 1 if config.quant_config is None else 2  # of its GEMMs
-        self.host_bound = max(self.replayed, speed * gpu_bound_tokens(qkv_weights) - 1)
+        self.host_bound = max(self.replayed, gpu_bound_tokens(qkv_weights) - 1)
         self.has_graphs = compilation.cudagraph_mode != CUDAGraphMode.NONE
         self.fuses_communication = fuses_communication(config)
 
