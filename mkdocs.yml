@@ -9,6 +9,7 @@ nav:
   - engines.md
   - vllm.md
   - sglang.md
+  - deployment.md
   - transformers.md
   - configs.md
   - quantization.md

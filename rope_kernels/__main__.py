@@ -1,4 +1,4 @@
-from rope_kernels.demo.run import main
+from rope_kernels.commands import main
 
 if __name__ == "__main__":
     raise SystemExit(main())

@@ -1,6 +1,7 @@
 """What the benchmark asks of an engine. Times are in milliseconds."""
 
 import os
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -63,6 +64,9 @@ class Driver(ABC):
         with torch.inference_mode():
             accuracy.plant_fault(self.network, self.model)
         return self.logits()
+
+    def imports_dsl(self) -> bool:
+        return "cutlass" in sys.modules
 
     def pin_to_one_core(self) -> None:
         """The same one for both engines, since cores differ by more than the plugin does."""

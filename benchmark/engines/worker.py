@@ -23,16 +23,17 @@ _depths = random.Random(0)
 
 
 class Worker:
-    """It starts to import its engine at once, and takes the GPU only in `load`."""
+    """It starts to import its engine at once, and takes the GPU only in `load`. `folder` keeps the engine's caches."""
 
-    def __init__(self, engine: str, plugin: bool, log: Path) -> None:
-        self.log, self._folder = log, tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    def __init__(self, engine: str, plugin: bool, log: Path, folder: Path | None = None) -> None:
+        self.log, self._temporary = log, tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self._folder = folder or Path(self._temporary.name)
         self._process = ProcessPoolExecutor(1, get_context("spawn"))
         self._imported = self._process.submit(_import, engine, plugin, log)
 
     def load(self, model: Model, eager: bool, arguments: dict[str, Any]) -> Future[None]:
         self._imported.result()
-        return self._process.submit(_load, model, eager, Path(self._folder.name), arguments)
+        return self._process.submit(_load, model, eager, self._folder, arguments)
 
     def submit(self, method: str, *args: Any, **kwargs: Any) -> Future[Any]:
         """Call a method of its `Driver`."""
@@ -46,7 +47,7 @@ class Worker:
         for process in (self._process._processes or {}).values():
             process.kill()
         self._process.shutdown(cancel_futures=True)
-        self._folder.cleanup()
+        self._temporary.cleanup()
 
 
 def _import(engine: str, plugin: bool, log: Path) -> None:

@@ -11,6 +11,7 @@ from rope_kernels.configs.family import Norm
 from rope_kernels.configs.frequencies import rotary_fraction
 from rope_kernels.configs.layers import Layer
 from rope_kernels.configs.model import HEAD_KEYS, Model
+from rope_kernels.configs.norm import OtherNormError
 from rope_kernels.configs.section import count
 from rope_kernels.configs.warning import Assumption
 from rope_kernels.tables.frequencies import Frequencies, Proportional
@@ -61,7 +62,7 @@ def latent_dim(layer: Layer, rotary_dim: int) -> int:
 
 def norm_span(layer: Layer) -> str:
     if layer.family.norm is Norm.UNSUPPORTED:
-        raise ValueError(
+        raise OtherNormError(
             f"model_type {layer.model_type!r} gives k_pe a norm of its own and multiplies the normalized latent by "
             f"{_FACTOR}, which the op does not. Pass norm=None and do both yourself, or pass norm='latent', "
             "normalize k_pe first and put the factor in weight."

@@ -66,6 +66,11 @@ def rope_layer_types(model: Model) -> list[str]:
     return [name for name, nope in nopes.items() if not (nope and nope.all_layers)]
 
 
+def all_layer_types(model: Model) -> list[str | None]:
+    """Return the layer types that differ, with or without RoPE, or only `None`."""
+    return [*_distinct_layer_types(model)] or [None]
+
+
 def read_layer(model: Model, layer_type: str | None) -> Layer:
     scheme = find_scheme(model)
     if layer_type is not None:

@@ -15,6 +15,10 @@ _NORM_SWITCHES = ("use_qk_norm", "qk_norm", "qk_layernorm")
 _ACROSS_HEADS = ("olmo", "per_layer")  # Values of qk_norm_type.
 
 
+class OtherNormError(ValueError):
+    """The config is sound, but its model has a norm that our op does not, or may not, compute."""
+
+
 def norm_options(layer: Layer, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Return the fused op's norm keywords, leaving out those that would have no effect."""
     norm = layer.family.norm
@@ -46,7 +50,7 @@ def _has_qk_norm(layer: Layer) -> bool:
     if family is UNKNOWN:
         for key in _NORM_SWITCHES:
             if config.values.get(key):
-                raise ValueError(
+                raise OtherNormError(
                     f"config sets {config.path(key)}, but the norm of model_type {layer.model_type!r} is not known. "
                     "Pass qk_norm=, and weight_offset= if it is not 0."
                 )
@@ -55,7 +59,7 @@ def _has_qk_norm(layer: Layer) -> bool:
     if family.norm in (Norm.NONE, Norm.K_ONLY) or (family.norm_needs_rope and not layer.rotates):
         return False
     if family.norm is Norm.UNSUPPORTED or config.values.get("qk_norm_type") in _ACROSS_HEADS:
-        raise ValueError(
+        raise OtherNormError(
             f"model_type {layer.model_type!r} does not normalize Q and K as the fused op does, head by head before "
             "the rotation. Pass qk_norm=False and apply the model's norm yourself."
         )

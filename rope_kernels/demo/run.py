@@ -1,6 +1,5 @@
 """Runs, checks and times each model's op, and prints the table."""
 
-import argparse
 import statistics
 import time
 from collections.abc import Callable
@@ -14,11 +13,7 @@ from rope_kernels.runtime import compiler, devices
 LAUNCHES = 50
 
 
-def main(arguments: list[str] | None = None) -> int:
-    argparse.ArgumentParser(
-        prog="python -m rope_kernels",
-        description="Run each op on a real model's geometry, check it and time it. Exits with 1 on a mismatch.",
-    ).parse_args(arguments)
+def main() -> int:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         compiler.require_dsl()

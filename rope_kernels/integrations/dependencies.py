@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import nn
@@ -31,6 +31,11 @@ class Dependencies:
 
     def __hash__(self) -> int:
         return hash(self._key)
+
+    def functions(self) -> "Dependencies":
+        """Without the other globals, such as a kernel that a library loads at its first use."""
+        kinds = FunctionType | BuiltinFunctionType | CodeType
+        return Dependencies((owner, name) for owner, name, value in self._values if isinstance(value, kinds))
 
     def are_unchanged(self) -> bool:
         for owner, name, value in self._values:  # noqa: SIM110, a generator costs twice as much

@@ -20,6 +20,7 @@ MAX_BYTES = 256 * 2**20
 # A write takes milliseconds, so the writer of a partial file this old was killed.
 ABANDONED_SECONDS = 600
 LOCK_FILE = "compiling.lock"
+NOT_PRIVATE = "other users can write to it, and the GPU would run what they put there"
 
 _refused: set[Path] = set()
 
@@ -51,17 +52,21 @@ def fetch(key: Key, build: Callable[[], Code], waits: bool = True) -> Code:
         return code
 
 
+def named_folder() -> Path | None:
+    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rope_kernels")
+    name = os.environ.get("ROPE_KERNELS_CACHE", default)
+    return Path(os.path.abspath(os.path.expanduser(name))) if name else None
+
+
 def _folder() -> Path | None:
     """The folder if it may be read, whether or not it can be written."""
-    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rope_kernels")
-    if not (name := os.environ.get("ROPE_KERNELS_CACHE", default)):
+    if (folder := named_folder()) is None:
         return None
-    folder = Path(os.path.abspath(os.path.expanduser(name)))
     try:
         folder.mkdir(mode=0o755, parents=True, exist_ok=True)
-        if _is_private(folder.stat()):
+        if is_private(folder.stat()):
             return folder
-        _refuse(folder, "other users can write to it, and the GPU would run what they put there")
+        _refuse(folder, NOT_PRIVATE)
     except OSError as error:
         _refuse(folder, f"it cannot be written ({error.strerror})")
     return None
@@ -72,7 +77,7 @@ def _find(folder: Path, key: Key) -> Code | None:
     with suppress(OSError):
         for name in [key.own_name] if entries.dsl_versions()[0] else key.among(os.listdir(folder)):
             with suppress(Miss):
-                code = entries.read(folder / name, _is_private)
+                code = entries.read(folder / name, is_private)
                 with suppress(OSError):
                     os.utime(folder / name)
                 return code
@@ -110,7 +115,7 @@ def _trim(folder: Path) -> None:
             path.unlink(missing_ok=True)
 
 
-def _is_private(status: os.stat_result) -> bool:
+def is_private(status: os.stat_result) -> bool:
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 

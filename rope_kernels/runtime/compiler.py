@@ -93,6 +93,18 @@ class Variant(NamedTuple):
         words = sum(len(record._fields) for _, record in self.parameters)
         return ("I" if self.tiling.max_threads_per_sm else "Q") + "I" + "Q" * words
 
+    @property
+    def key(self) -> entries.Key:
+        return entries.Key(repr(self), self.arch.name)
+
+    def require_supported(self) -> None:
+        if self.spec.needs_fp8() and self.arch.number < 89:
+            raise DeviceError(f"FP8 needs sm_89 or later, got {self.arch.name}")
+        if self.tiling.cluster > 1 and self.arch.number < 90:
+            raise DeviceError(
+                f"a projection with a norm or a group this wide needs sm_90 or later, got {self.arch.name}"
+            )
+
 
 # The DSL has no lock of its own before 4.9.
 _lock = threading.Lock()
@@ -115,16 +127,16 @@ def require_dsl() -> None:
 
 def artifact(variant: Variant, waits: bool = True) -> Artifact:
     """From memory, the prebuilt folder, the cache or the DSL, in that order. `waits` is that of `cache.fetch`."""
-    if variant.spec.needs_fp8() and variant.arch.number < 89:
-        raise DeviceError(f"FP8 needs sm_89 or later, got {variant.arch.name}")
-    if variant.tiling.cluster > 1 and variant.arch.number < 90:
-        raise DeviceError(
-            f"a projection with a norm or a group this wide needs sm_90 or later, got {variant.arch.name}"
-        )
+    variant.require_supported()
     with _lock:
         if variant not in _artifacts:
             _artifacts[variant] = Artifact(*_find_or_compile(variant, waits))
         return _artifacts[variant]
+
+
+def prebuild(folder: Path, variant: Variant) -> None:
+    """Compile a variant into a prebuilt folder, which has no bound on its size."""
+    entries.write(folder / variant.key.own_name, _compile(variant))
 
 
 def reject(variant: Variant, refused: Artifact, error: Exception) -> bool:
@@ -149,7 +161,7 @@ def _find_or_compile(variant: Variant, waits: bool) -> entries.Code:
     # A key knows this package's source alone, so another's kernel could go stale under it.
     if not type(variant.spec).__module__.startswith("rope_kernels."):
         return build()
-    key = entries.Key(repr(variant), variant.arch.name)
+    key = variant.key
     return prebuilt.find(key) or cache.fetch(key, build, waits)
 
 

@@ -20,7 +20,7 @@ SUFFIX, PARTIAL_SUFFIX = ".kernel", ".partial"
 DSL_PACKAGES = tuple(f"nvidia-cutlass-dsl{part}" for part in ("", "-libs-base", "-libs-cu12", "-libs-cu13"))
 # The DSL's other settings may change the code.
 HARMLESS_SETTINGS = ("CUTE_DSL_ARCH", "CUTE_DSL_LIBS", "CUTE_DSL_CACHE_DIR")
-DIGEST_BYTES = 32
+DIGEST_BYTES, RELEASE_DIGITS = 32, 12
 
 # The machine code that this process's driver has refused, with its error.
 unloadable: dict[bytes, str] = {}
@@ -39,7 +39,7 @@ class Key(NamedTuple):
     @property
     def prefixes(self) -> tuple[str, str, str]:
         """How the names start of this release's entries, of this architecture's among them, and of this kernel's."""
-        release, kernel = f"{source.digest()[:12]}-", _hash(source.digest() + self.variant)[:32]
+        release, kernel = f"{source.digest()[:RELEASE_DIGITS]}-", _hash(source.digest() + self.variant)[:32]
         return release, f"{release}{self.arch}-", f"{release}{self.arch}-{kernel}-"
 
     @property

@@ -1,6 +1,7 @@
 """The life cycle that every op shares: construct, prepare, execute."""
 
 import inspect
+import shlex
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -226,9 +227,11 @@ class Forward(ABC):
         try:
             self._launchers = {mode: Launcher(each, device) for mode, each in variants.items()}
         except compiler.NoCompilerError as error:
+            gpu = f"--arch {devices.architecture(device).name} --sms {devices.sm_count(device)}"
             raise compiler.NoCompilerError(
-                f"{error}, and none is stored for {self!r}. Call its compile({devices.architecture(device).name!r}) "
-                "where the DSL is installed, and name that cache folder in ROPE_KERNELS_PREBUILT."
+                f"{error}, and none is stored for {self!r}. Where the DSL is installed, this adds it to a folder for "
+                f"ROPE_KERNELS_PREBUILT: python -m rope_kernels build {gpu} --out FOLDER "
+                f"--op {shlex.quote(describe(self))}"
             ) from None
         self._table, self._backend, self._device = table, backend, device
         # What a traced call reads, as constants.

@@ -12,15 +12,24 @@ from rope_kernels.runtime.entries import Code, Key, Miss
 VARIABLE = "ROPE_KERNELS_PREBUILT"
 
 
+def named_folder() -> Path | None:
+    return Path(os.path.expanduser(name)) if (name := os.environ.get(VARIABLE)) else None
+
+
 def find(key: Key) -> Code | None:
     """The kernel's code, or None. Each cause of a miss is logged once."""
-    if not (name := os.environ.get(VARIABLE)):
-        return None
     try:
-        return _read(Path(os.path.expanduser(name)), key)
+        return _read(folder, key) if (folder := named_folder()) else None
     except Miss as miss:
-        _log_once(name, str(miss))
+        _log_once(os.environ[VARIABLE], str(miss))
         return None
+
+
+def has(folder: Path, key: Key) -> bool:
+    try:
+        return bool(_read(folder, key))
+    except Miss:
+        return False
 
 
 def _read(folder: Path, key: Key) -> Code:

@@ -27,5 +27,5 @@ def test_a_mismatch_fails_the_run(model, monkeypatch, capsys):
     monkeypatch.setattr(run, "MODELS", [model._replace(step=spoiled)])
     monkeypatch.setattr(run, "MAX_TOKENS", 64)
     monkeypatch.setattr(run, "_compile_all", lambda: None)
-    assert run.main([]) == 1
+    assert run.main() == 1
     assert "MISMATCH" in capsys.readouterr().out

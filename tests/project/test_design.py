@@ -13,8 +13,8 @@ from tests.support.processes import ROOT, run_python
 PACKAGE = ROOT / "rope_kernels"
 # A part may import only those after it.
 ORDER = [
-    "__main__", "demo", "integrations", "__init__", "ops", "configs", "tables", "quantization", "runtime", "checks",
-    "torch_private", "dtypes", "dsl", "tiling", "arguments", "spec", "source",
+    "__main__", "commands", "demo", "integrations", "__init__", "ops", "configs", "tables", "quantization",
+    "runtime", "checks", "torch_private", "dtypes", "dsl", "tiling", "arguments", "spec", "source",
 ]  # fmt: skip
 KERNEL_FILES = {
     "kernel.py", "quantizing.py", "outputs.py", "mainloop.py", "operands.py", "epilogue_kernels.py", "device_math.py",

@@ -1,6 +1,8 @@
 """A folder of kernels that was built elsewhere."""
 
 import os
+import re
+import shlex
 from importlib import metadata
 from unittest import mock
 
@@ -114,11 +116,22 @@ def test_a_miss_is_logged_once_with_its_cause(spoil, arch, cause, folder, compil
     assert (cause in message, str(folder) in message) == (True, True), message
 
 
-def test_a_miss_with_no_dsl_names_the_op(folder, loads, monkeypatch):
+@pytest.mark.parametrize(
+    "construct",
+    [
+        GELU.but(width=2).construct,
+        lambda: rk.ProjectionForward(in_features=64, then=rk.ActivationForward("silu_and_mul", width=64)),
+    ],
+)
+def test_a_miss_with_no_dsl_names_the_op_and_a_command_that_builds_it(construct, folder, loads, monkeypatch):
+    with monkeypatch.context() as patches:
+        without_dsl(patches)
+        assert GELU.construct().prepare("cpu").backend == "cute"
+        with pytest.raises(rk.NotServedError, match=re.escape(repr(construct()))) as error:
+            construct().prepare("cpu")
+    run_python(*shlex.split(str(error.value).partition(": python ")[2].replace("FOLDER", str(folder))))
     without_dsl(monkeypatch)
-    assert GELU.construct().prepare("cpu").backend == "cute"
-    with pytest.raises(rk.NotServedError, match=r"ActivationForward\(name='gelu_new', width=2.*compile\('sm_90a'\)"):
-        GELU.but(width=2).construct().prepare("cpu")
+    assert construct().prepare("cpu").backend == "cute"
 
 
 def test_with_no_dsl_the_cache_serves_too(folder, monkeypatch):

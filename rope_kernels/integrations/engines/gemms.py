@@ -16,6 +16,8 @@ from rope_kernels.tiling import ceil_div
 
 FP8 = torch.float8_e4m3fn
 GROUPS = rk.FP8(SCALE_BLOCK, layout="columns")
+# vLLM keeps the scale of a token, or of a dense MLP's group, at 1 / (448 · 512) or more.
+VLLM_FLOOR = 1 / 512
 
 
 class Operand(NamedTuple):
@@ -38,6 +40,10 @@ class Weights(NamedTuple):
     def operand(self, x: Tensor, x_scale: Tensor | None) -> Operand:
         """An input that has a scale is in the format of the engine's GEMM."""
         return Operand(x) if x_scale is None else Operand(x, x_scale, GEMMS[self.gemm].x_format)
+
+    def new_product(self, x: Operand) -> Tensor:
+        gemm = GEMMS[self.gemm]
+        return x.values.new_empty(x.values.shape[0], gemm.rows, dtype=gemm.dtype)
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,9 @@ import rope_kernels as rk
 from rope_kernels.integrations.engines.calls import prepared
 from rope_kernels.integrations.engines.fallbacks import Unsupported
 from rope_kernels.integrations.engines.token_limits import timed_gpu
-from rope_kernels.ops.projection.spec import WIDE_TOKENS
+
+# Above this, a norm with no quantizer only matches the engines' own kernels.
+MAX_PLAIN_TOKENS = 128
 
 
 def add_and_normalize(
@@ -19,7 +21,7 @@ def add_and_normalize(
     """The engines' own kernel: the sum overwrites `residual`, and its norm overwrites `x` or goes to the `outputs`."""
     if weight is None or weight.dtype != x.dtype or residual.dtype != x.dtype:
         raise Unsupported("its weight is missing, or the dtypes differ")
-    if quantize is None and x.numel() > WIDE_TOKENS * x.shape[-1]:
+    if quantize is None and x.numel() > MAX_PLAIN_TOKENS * x.shape[-1]:
         raise Unsupported("with so many tokens and no quantizer, it gains nothing")
     timed_gpu(x.device)
     op = norm_op(x.dtype, x.device, width=x.shape[-1], eps=eps, residual=True, quantize=quantize)

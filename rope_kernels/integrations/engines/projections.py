@@ -25,8 +25,7 @@ ENCODER_NAMES = "vision|visual|audio|tower|projector"
 def linear(x: Operand, weights: Weights, max_tokens: int) -> Tensor:
     """A linear layer's product."""
     if is_within("linear", x, max_tokens):
-        gemm = GEMMS[weights.gemm]
-        out = x.values.new_empty(x.values.shape[0], gemm.rows, dtype=gemm.dtype)
+        out = weights.new_product(x)
         if try_to_project("linear", x, weights, None, out=out):
             return out
     return multiply(x, weights)
@@ -44,10 +43,11 @@ def gated(
             takes_groups = x.values.shape[0] <= down_tokens and width % SCALE_BLOCK == 0 and _may_quantize_less()
             of_epilogue = GROUPS if takes_groups else None
         result, outputs = allocate(x.values, width, gemm.dtype, of_epilogue, input_scale)
-        if try_to_project("gate_up", x, weights, _activation(gate, width, of_epilogue, gemm.dtype, device), **outputs):
+        then = activation_op(gate, width, of_epilogue, gemm.dtype, device)
+        if try_to_project("gate_up", x, weights, then, **outputs):
             return result
     result, outputs = allocate(x.values, width, gemm.dtype, quantize, input_scale)
-    _activation(gate, width, quantize, gemm.dtype, device).execute(multiply(x, weights), **outputs)
+    activation_op(gate, width, quantize, gemm.dtype, device).execute(multiply(x, weights), **outputs)
     return result
 
 
@@ -63,7 +63,7 @@ def quantized(x: Operand, weights: Weights) -> Operand:
         return x
     values = x.format.dequantize(x.values, x.scale).to(gemm.dtype) if x.format else x.values.contiguous()
     result, outputs = allocate(values, gemm.columns, gemm.dtype, gemm.x_format, weights.input_scale)
-    _activation(IDENTITY, gemm.columns, gemm.x_format, gemm.dtype, values.device).execute(values, **outputs)
+    activation_op(IDENTITY, gemm.columns, gemm.x_format, gemm.dtype, values.device).execute(values, **outputs)
     return result
 
 
@@ -94,7 +94,7 @@ def project(x: Operand, weights: Weights, then: Any, **arguments: Any) -> None:
             x = quantized(x, weights)
         if gemm.is_transposed:
             weight, weight_scale = weight.T, weight_scale.view(-1)
-    op = _projection(gemm, x.format, bias is not None, then, weight.device)
+    op = projection_op(gemm, x.format, bias is not None, then, weight.device)
     op.execute(x.values, weight, bias=bias, weight_scale=weight_scale, x_scale=x.scale, **arguments)
 
 
@@ -142,13 +142,13 @@ def _may_quantize_less() -> bool:
 
 
 @cache
-def _activation(name: Any, width: int, quantize: rk.Format | None, dtype: torch.dtype, device: torch.device) -> Any:
+def activation_op(name: Any, width: int, quantize: rk.Format | None, dtype: torch.dtype, device: torch.device) -> Any:
     like = torch.empty(0, dtype=dtype, device=device)
     return prepared(rk.ActivationForward, like, name=name, width=width, quantize=quantize)
 
 
 @cache
-def _projection(
+def projection_op(
     gemm: Gemm, x_format: rk.Format | None, bias: bool, then: Any, device: torch.device
 ) -> rk.ProjectionForward:
     """An engine writes weights only between steps, and each step starts with kernels that have no PDL."""

@@ -1,5 +1,7 @@
 """Inputs and a comparison for the checks at start-up, which run a real layer both ways before it is fused."""
 
+from math import isfinite
+
 import torch
 from torch import Tensor
 
@@ -11,8 +13,8 @@ FEW_TOKENS, MANY_TOKENS = 3, 131
 
 def noise(*shape: int, like: Tensor) -> Tensor:
     """The same normal values at every start. The engine's own generators do not move."""
-    values = torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
-    return values.to(like)
+    generator = torch.Generator(like.device).manual_seed(0)
+    return torch.randn(shape, generator=generator, dtype=torch.float32, device=like.device).to(like)
 
 
 def positions(tokens: int, rows: int, axes: int, device: torch.device) -> Tensor:
@@ -25,9 +27,9 @@ def require_same(name: str, ours: Tensor, theirs: Tensor) -> None:
     """Raise unless the results agree within the engine's extra roundings, which can move an FP8 code a step."""
     if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
         raise EngineChanged(f"our {name} is {ours.dtype} {list(ours.shape)}, not {theirs.dtype} {list(theirs.shape)}")
-    kind, wanted = torch.finfo(theirs.dtype), theirs.float().cpu().double()
-    error, size = (ours.float().cpu() - wanted).norm(), wanted.norm()
+    kind, wanted = torch.finfo(theirs.dtype), theirs.float().double()
+    error, size = (ours.float() - wanted).norm().item(), wanted.norm().item()
     subnormal_steps = kind.smallest_normal * kind.eps / 2 * wanted.numel() ** 0.5
     # Weights that will arrive later may hold anything.
-    if size.isfinite() and not error <= max(2**-6, kind.eps / 2) * size + subnormal_steps:
+    if isfinite(size) and not error <= max(2**-6, kind.eps / 2) * size + subnormal_steps:
         raise EngineChanged(f"our {name} differs from the engine's by {error / size:.2g} of its size")

@@ -11,7 +11,7 @@ from rope_kernels.ops.projection.spec import MAX_TOKENS
 
 Epilogue = Literal["plain", "gate", "prologue"]
 
-H100, H200 = "NVIDIA H100 80GB HBM3", "NVIDIA H200"
+TIMED_GPUS = H100, H200 = "NVIDIA H100 80GB HBM3", "NVIDIA H200"
 # Up to here our norm gains beside any GEMM, even with no quantizer.
 NORM_LIMIT = 64
 # Where the user asks for projections on a GPU that we have not timed.
@@ -23,7 +23,7 @@ GPU_BOUND_PRODUCTS = 5 * 10**10
 def timed_gpu(device: torch.device) -> str | None:
     """The GPU's name, or None if we have not timed it and the user asks for projections. Otherwise it raises."""
     gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    if gpu in (H100, H200):
+    if gpu in TIMED_GPUS:
         return gpu
     if "projections" in settings.names_in(settings.ENABLE):
         return None

@@ -1,7 +1,6 @@
 """transformers' FP8 linear layers: their scales, in the terms of `ProjectionForward`."""
 
 from dataclasses import dataclass
-from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -10,7 +9,6 @@ from transformers.integrations.compressed_tensors import CompressedTensorsFP8Lin
 from transformers.integrations.finegrained_fp8 import FP8Linear
 
 import rope_kernels as rk
-from rope_kernels.integrations.dependencies import Dependencies
 from rope_kernels.integrations.guards import is_plain
 from rope_kernels.integrations.transformers.probing import LeftAlone
 from rope_kernels.ops.projection.spec import SCALE_BLOCK, WeightFormat
@@ -78,12 +76,6 @@ def lossless_input(linear: nn.Module, noise: Tensor) -> Tensor:
     codes[..., ::SCALE_BLOCK] = E4M3_MAX  # a quantizer that finds its own scales then finds 1 / 128
     scale = _static_scale(linear)
     return (codes * (1 / 128 if scale is None else scale.reshape(()))).to(noise.dtype)
-
-
-def functions_among(code: Dependencies) -> Dependencies:
-    """Without the other globals: transformers keeps its hub kernel in one, which any layer may be the first to load."""
-    kinds = FunctionType | BuiltinFunctionType | CodeType
-    return Dependencies((owner, name) for owner, name, value in code._values if isinstance(value, kinds))
 
 
 def operands(scales: Scales, x: Tensor, weight_scale: Tensor, x_scale: Tensor | None) -> dict[str, Any]:

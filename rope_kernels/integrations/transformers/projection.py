@@ -73,7 +73,7 @@ def plan_projection(linear: nn.Module, model_dtype: torch.dtype, quantize_activa
         _check_whole_layer(linear, projection)
     code, description = dependencies_of(stock, "forward"), f"a GEMM for up to {MAX_TOKENS} tokens"
     if projection.scales:
-        code, description = fp8.functions_among(code), f"{description}, with {projection.scales}"
+        code, description = code.functions(), f"{description}, with {projection.scales}"
     return Swap(_projecting_class(stock, projection, code), description)
 
 

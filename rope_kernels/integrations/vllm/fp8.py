@@ -8,12 +8,9 @@ from vllm.utils import deep_gemm
 
 import rope_kernels as rk
 from rope_kernels.integrations.engines.fallbacks import Unsupported
-from rope_kernels.integrations.engines.gemms import GEMMS, Gemm, Operand, Weights, fp8_gemm
+from rope_kernels.integrations.engines.gemms import VLLM_FLOOR, Gemm, Operand, Weights, fp8_gemm
 from rope_kernels.integrations.vllm.releases import FP8_KERNELS, SCHEME_METHODS
 from rope_kernels.ops.projection.spec import SCALE_BLOCK
-
-# vLLM keeps the scale of a token, or of a dense MLP's group, at 1 / (448 · 512) or more.
-FLOOR = 1 / 512
 
 
 def find_gemm(layer: Any, device: torch.device) -> Gemm:
@@ -34,7 +31,7 @@ def _format(quantizer: Any) -> rk.Format:
     if quantizer.static and shape == (-1, -1):
         return rk.StaticFP8()
     if not quantizer.static and shape == (1, -1):
-        return rk.FP8(None, floor=FLOOR)
+        return rk.FP8(None, floor=VLLM_FLOOR)
     if not quantizer.static and shape == (1, SCALE_BLOCK):
         return rk.FP8(SCALE_BLOCK, power_of_two=bool(quantizer.use_ue8m0), layout="columns")
     raise Unsupported(f"its input has {'static' if quantizer.static else 'dynamic'} scales for groups of {shape}")
@@ -44,23 +41,18 @@ def _format(quantizer: Any) -> rk.Format:
 
 
 def _by_cutlass(x: Operand, weights: Weights) -> Tensor:
-    out = _new_product(x, weights)
+    out = weights.new_product(x)
     torch.ops._C.cutlass_scaled_mm.default(out, x.values, weights.weight, x.scale, weights.weight_scale, weights.bias)
     return out
 
 
 def _by_cutlass_in_blocks(x: Operand, weights: Weights) -> Tensor:
-    out, scale = _new_product(x, weights), cast(Tensor, weights.weight_scale)
+    out, scale = weights.new_product(x), cast(Tensor, weights.weight_scale)
     torch.ops._C.cutlass_scaled_mm.default(out, x.values, weights.weight.T, x.scale, scale.T, None)
     return out if weights.bias is None else out.add_(weights.bias)
 
 
 def _by_deep_gemm(x: Operand, weights: Weights) -> Tensor:
-    out = _new_product(x, weights)
+    out = weights.new_product(x)
     deep_gemm.fp8_gemm_nt((x.values, x.scale), (weights.weight, weights.weight_scale), out)
     return out if weights.bias is None else out.add_(weights.bias)
-
-
-def _new_product(x: Operand, weights: Weights) -> Tensor:
-    gemm = GEMMS[weights.gemm]
-    return x.values.new_empty(x.values.shape[0], gemm.rows, dtype=gemm.dtype)

@@ -8,8 +8,8 @@ from torch import Tensor
 import rope_kernels as rk
 from rope_kernels.integrations.engines.calls import activate_quantized
 from rope_kernels.integrations.engines.fallbacks import Unsupported
+from rope_kernels.integrations.engines.gemms import VLLM_FLOOR
 from rope_kernels.integrations.engines.hooks import HookSet, Swap
-from rope_kernels.integrations.vllm.fp8 import FLOOR
 
 STATIC = rk.StaticFP8()
 
@@ -28,7 +28,7 @@ def silu_and_mul_per_block_quant(
 ) -> None:
     if scale_ub is not None:
         raise Unsupported("no format has an upper bound on its scales")
-    quantize = _fp8(group, floor=FLOOR, layout="columns" if transposed else "rows")
+    quantize = _fp8(group, floor=VLLM_FLOOR, layout="columns" if transposed else "rows")
     activate_quantized("silu_and_mul", quantize, input, out, scales)
 
 

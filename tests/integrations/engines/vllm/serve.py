@@ -2,11 +2,13 @@
 
 import json
 import logging
+import os
 import sys
 
 from rope_kernels.integrations.engines import fallbacks
 from rope_kernels.integrations.vllm import plugin
 from tests.integrations.engines.counting import count_launches
+from tests.integrations.engines.prebuilding import not_built, recording_ops
 from tests.integrations.engines.vllm import engine, stand_ins
 
 # isort: split
@@ -17,13 +19,14 @@ _log = []
 
 def report(model, prompt, count, forced=None, **arguments):
     plugin._modules.clear()  # as in a new process
-    before = compilation_counter.clone()
-    with engine.configured(model, **arguments) as config, count_launches() as ours:
+    before, cache = compilation_counter.clone(), arguments.get("kv_cache_dtype", "auto")
+    with engine.configured(model, **arguments) as config, count_launches() as ours, recording_ops() as ops:
         tokens, logits = engine.generate(config, prompt, count, forced)
     return {
         "tokens": tokens,
         "logits": logits.tolist() if forced else None,
         "ours": ours,
+        "not_built": not_built(ops, model, "vllm", cache=cache) if os.path.isdir(model) else None,
         "theirs": stand_ins.launches.copy(),
         "passed_on": fallbacks.passed_on.copy(),
         "pieces": compilation_counter.num_piecewise_graphs_seen - before.num_piecewise_graphs_seen,

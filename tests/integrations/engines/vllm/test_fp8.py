@@ -60,9 +60,9 @@ def test_few_tokens_have_four_projections_and_are_closer_to_fp32(form, model_typ
 def test_with_the_switch_every_input_is_quantized_as_vllm_would(form, eager_errors, ours, monkeypatch):
     monkeypatch.setenv("ROPE_KERNELS_DISABLE", "finer_inputs")
     monkeypatch.setattr(projections, "_may_quantize_less", projections._may_quantize_less.__wrapped__)
-    formats, project = set(), projections._projection
+    formats, project = set(), projections.projection_op
     monkeypatch.setattr(
-        projections, "_projection", lambda *key: formats.add(key[1] == key[0].x_format) or project(*key)
+        projections, "projection_op", lambda *key: formats.add(key[1] == key[0].x_format) or project(*key)
     )
     off, on = eager_errors(form, SHORT)
     assert (formats, ours["projection"]) == ({True}, 4 * LAYERS * COUNT)
@@ -141,6 +141,7 @@ def test_a_compiled_model_has_our_norm_and_quantizers_at_any_number_of_tokens(na
     # The pass that measures memory and the prompt are past the limit. In the first, we quantize attention's result too.
     launches = {"projection": 4 * (COUNT - 1), "norm": 2 * (COUNT + 1), "fused": 2, "activation": 3}
     assert on["ours"] == {op: count * LAYERS for op, count in launches.items()}
+    assert on["not_built"] == []
     assert on["theirs"].pop("cutlass_scaled_mm") == 2 * 4 * LAYERS
     assert on["theirs"] == ({"per_token_group_fp8_quant": LAYERS} if "block" in name else {})
     assert error(exact, LONG, on["logits"]) < 1.1 * error(exact, LONG, off["logits"]) < 0.15

@@ -54,7 +54,7 @@ def qwen3(tiny_qwen3, tmp_path_factory):
 @pytest.mark.parametrize("mode", MODES)
 def test_qwen3_has_four_projections_a_layer_and_the_same_tokens(mode, qwen3):
     on, off = qwen3["on"][mode], qwen3["off again"][mode]
-    assert on["ours"] == PROJECTED
+    assert (on["ours"], on["not_built"]) == (PROJECTED, [])
     assert not {"reshape_and_cache_flash", "rotary_embedding", "silu_and_mul"} & set(on["theirs"])
     assert on["tokens"] == off["tokens"]
     assert len(set(on["tokens"])) > 2
