@@ -23,6 +23,7 @@ from rope_kernels.ops.activation.function import (
 )
 from rope_kernels.ops.batched.function import apply_rotary_pos_emb
 from rope_kernels.ops.fused import FusedRoPEForward
+from rope_kernels.ops.indexer import IndexerRoPEForward
 from rope_kernels.ops.latent import LatentRoPEForward
 from rope_kernels.ops.latent.cache import latent_cache
 from rope_kernels.ops.norm import NormForward
@@ -55,6 +56,7 @@ __all__ = [
     "Forward",
     "Frequencies",
     "FusedRoPEForward",
+    "IndexerRoPEForward",
     "LatentRoPEForward",
     "Linear",
     "Llama3",

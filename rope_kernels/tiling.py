@@ -1,6 +1,7 @@
 """How one token's work is divided among threads. The kernels and the coverage tests run this same arithmetic."""
 
 from collections.abc import Sequence
+from math import gcd
 
 from rope_kernels.spec import Index, Rotation, Spec, Tiling
 
@@ -14,11 +15,30 @@ def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
 
 
+def whole_warps(threads: int) -> int:
+    return ceil_div(threads, WARP) * WARP
+
+
 def locate(block: Index, thread: Index, threads: Index, threads_per_token: int) -> tuple[Index, Index]:
     """A thread's token, and its tile within that token."""
     index = block * threads + thread
     token = index // threads_per_token
     return token, index - token * threads_per_token
+
+
+class FillTiles:
+    """The threads that set `size` bytes to a constant. They load nothing, so each takes several vectors."""
+
+    REPEAT = 4
+
+    def __init__(self, size: int, widest: int = 16) -> None:
+        self.size, self.vector = size, gcd(size, widest)
+        self.threads = ceil_div(size // self.vector, self.REPEAT)
+
+    def vectors(self, tile: Index) -> list[tuple[Index, Index]]:
+        """The offset of each of a thread's vectors, and whether it exists."""
+        places = [(tile + step * self.threads) * self.vector for step in range(self.REPEAT)]
+        return [(place, (tile < self.threads) & (place < self.size)) for place in places]
 
 
 class HeadTiles:

@@ -3,12 +3,13 @@
 from cutlass import Float32, cute
 
 from rope_kernels.arguments import HeadsArg
-from rope_kernels.dsl.fragments import Fragment, floats, fragment
+from rope_kernels.dsl.fragments import Fragment, floats, fragment, round_into
 from rope_kernels.dsl.kernel import Thread
 from rope_kernels.dsl.memory import LINE_BYTES, load, offset, prefetch, store
 from rope_kernels.dsl.quantizers import quantize_into
+from rope_kernels.dsl.rotation import CosSin, rotate
 from rope_kernels.dsl.select import Condition, all_of
-from rope_kernels.spec import DType, Index
+from rope_kernels.spec import DType, Index, Rotation
 from rope_kernels.tiling import HeadTiles
 
 Heads = list[tuple[Index, Condition]]  # each with whether it exists
@@ -78,6 +79,11 @@ class HeadInputs:
     def is_out_of_place(self, address: Index) -> Condition:
         """Whether an output at `address` is another tensor than the input."""
         return self.source.address != address
+
+
+def rotate_cell(rotation: Rotation, cell: Cell, values: list[Float32], angles: list[CosSin]) -> None:
+    """Round the rotation of `values` into the cell."""
+    round_into(cell.values, rotate(rotation, values, angles))
 
 
 def to_storage_type(cell: Cell, dtype: DType, scale: Float32) -> Cell:

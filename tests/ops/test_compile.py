@@ -9,7 +9,7 @@ import torch
 from elftools.elf.elffile import ELFFile
 
 from tests.support import oracle, quantized_oracle
-from tests.support.geometries import ENGINE_FORMS, LATENT, NARROW, QUANTIZED, WIDE, activation
+from tests.support.geometries import ENGINE_FORMS, INDEXERS, LATENT, NARROW, QUANTIZED, WIDE, activation
 from tests.support.parameters import over
 
 
@@ -75,11 +75,11 @@ def test_quantizers(geometry, arch):
         assert stack_bytes(artifact.cubin) == 0
 
 
-@over("geometry", LATENT)
+@over("geometry", LATENT | INDEXERS)
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
 def test_latent_forms(geometry, arch):
     for artifact in geometry.construct().compile(arch):
-        assert ".entry rk_latent_" in artifact.ptx
+        assert re.search(r"\.entry rk_(latent|indexer)_", artifact.ptx)
         assert ".nc" not in artifact.ptx
         assert stack_bytes(artifact.cubin) == 0
 

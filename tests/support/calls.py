@@ -127,6 +127,7 @@ class RotaryCall(Call):
         tokens, own, given_dtype = self.tokens, "frequencies" in self.options, self.options.get("cos_sin_dtype")
         if not self.pairs:
             return
+        tail = tail and not self.options.get("takes_table")
         if own or not (tail or self.vision):
             shape = (tokens, 2) if self.vision else (3, tokens) if self.options.get("mrope_section") else (tokens,)
             self.arguments["positions"] = self.indices(*shape)

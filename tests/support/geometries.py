@@ -5,6 +5,7 @@ import torch
 import rope_kernels as rk
 from tests.support import oracle
 from tests.support.calls import OWN_TABLE, ActivationCall, FusedCall, Geometry, RotaryCall
+from tests.support.indexer_calls import IndexerCall
 from tests.support.latent_calls import LatentCall
 from tests.support.norm_calls import NormCall
 from tests.support.quantized_calls import QuantizedActivationCall, QuantizedTailCall
@@ -40,6 +41,10 @@ def tail(heads, head_dim, **options):
 
 def latent(heads, **options):
     return Geometry(rk.LatentRoPEForward, LatentCall, {"num_heads": heads, **options})
+
+
+def indexer(heads, **options):
+    return Geometry(rk.IndexerRoPEForward, IndexerCall, {"num_heads": heads, **options})
 
 
 def activation(name, width, **options):
@@ -121,6 +126,8 @@ EVERY_OP = {
     "norm-fp8": norm(384, residual=True, quantize=COLUMNS),
     "latent": latent(3, latent_dim=64, nope_dim=32, cache_format=FORMATS["static"]),
     "latent-v4": latent(3, latent_dim=448, norm="row", cache_format="v4", **OWN_TABLE),
+    "latent-sparse": latent(2, norm="latent", indexer=indexer(3, cache_scales="fp32", topk=8).construct()),
+    "indexer": indexer(3, cache_scales="fp32", topk=8, **OWN_TABLE),
 }
 
 FP8 = torch.float8_e4m3fn
@@ -169,6 +176,7 @@ ENGINE_FORMS = {
 }
 
 QUANTIZED = {
+    "tail-groups": tail(6, 512, quantize=COLUMNS, inverse=True, takes_table=True, out_groups=2),
     **{f"silu-{name}": activation("silu_and_mul", 2048, quantize=fmt) for name, fmt in FORMATS.items()},
     **{
         f"masked-{name}": activation("gelu_new", 384, quantize=FORMATS.get(name), masked=True)
@@ -185,6 +193,34 @@ QUANTIZED = {
 }
 
 _STATIC = FORMATS["static"]
+INDEXERS = {
+    "indexer-v3.2": indexer(64, cache_scales="fp32", topk=2048, weight_scale=2**-6.5),
+    "indexer-v4": indexer(64, rotary_offset=64, interleaved=True, **_COMPRESSED),
+    "indexer-odd": indexer(
+        5, rotary_dim=48, rotary_offset=8, cache_scales="ue8m0", topk=5, short_slots=True, dtype=torch.float16
+    ),
+}
+_V4 = {"latent_dim": 448, "nope_dim": 448}
+_RECIPROCAL = {"q_format": _STATIC, "cache_format": _STATIC, "reciprocal_q_scale": True}
+_GLM_INDEXER = indexer(32, interleaved=True, cache_scales="ue8m0", topk=2048, eps=1e-3).construct()
+# The options that one family of models has.
+MODEL_FORMS = {
+    "form-v3.2-indexer": latent(16, norm="latent", cache_format="v3.2", indexer=INDEXERS["indexer-v3.2"].construct()),
+    "form-glm-5-indexer": latent(
+        8, nope_dim=512, norm="latent", q_format=_STATIC, table_dtype=torch.bfloat16, indexer=_GLM_INDEXER
+    ),
+    "form-v4": latent(8, **_V4, q_norm=True, padded_heads=64, cache_format="v4", short_slots=True),
+    "form-v4-in-place": latent(5, **_V4, q_norm=True, eps=1e-3),
+    "form-v4-fp8": latent(3, **_V4, q_norm=True, **_RECIPROCAL),
+    "form-v4.1": latent(3, **_V4, padded_heads=4, cache_format="v4.1", norm="row"),
+    "form-v4.1-fp4": latent(0, latent_dim=448, cache_format="v4.1-fp4", compress_ratio=2, short_slots=True),
+    "form-kimi-k3": latent(12, nope_dim=512, rotate=False, **_RECIPROCAL, reciprocal_cache_scale=True),
+    "form-glm-5-next": latent(0, rotary_dim=0, norm="latent", cache_format="v3.2"),
+    "form-no-k-pe": latent(3, rotary_dim=0, nope_dim=512, q_format=_STATIC, padded_heads=4),
+    "form-odd": latent(
+        3, latent_dim=37, rotary_dim=6, nope_dim=5, q_norm=True, padded_heads=5, interleaved=False, dtype=torch.float32
+    ),
+}
 LATENT = {
     "deepseek-v3.2": latent(128, norm="latent", cache_format="v3.2", **_DEEPSEEK),
     "deepseek-absorbed": latent(16, nope_dim=512, **_DEEPSEEK),
@@ -206,6 +242,7 @@ LATENT = {
     ),
     "latent-widest-norm": latent(1, latent_dim=768, rotary_dim=256, norm="row", dtype=torch.float32, fma_order="sin"),
     "latent-wide": latent(2, latent_dim=2200, rotary_dim=200, nope_dim=24, interleaved=False),
+    **MODEL_FORMS,
 }
 
 NORMS = {
@@ -231,6 +268,7 @@ COMPILED = {
     **ENGINE_FORMS,
     **QUANTIZED,
     **LATENT,
+    **INDEXERS,
     **NORMS,
     **{f"{name}-no-pdl": WIDE[name].but(pdl=False) for name in ("neox", "fused", "gated")},
     "fused-v-norm-alone": fused(4, 2, 128, qk_norm=False, v_norm=True, cache_dtype=torch.bfloat16),

@@ -31,7 +31,9 @@ class Quantizing(Call):
     def prepare_plain(self):
         self.format = self.options.get("quantize")
         plain = {
-            name: value for name, value in self.options.items() if name not in ("quantize", "masked", "round_trip")
+            name: value
+            for name, value in self.options.items()
+            if name not in ("quantize", "masked", "round_trip", "out_groups")
         }
         self.plain = type(self.op)(**plain).prepare(self.device, backend=self.op.backend)
 
@@ -120,8 +122,8 @@ class QuantizedTailCall(Quantizing, RotaryCall):
         super().allocate()
         heads = self.options["num_heads"]
         if not self.options.get("round_trip"):
-            code_width, code_dtype = self.code_form(self.head_dim)
-            self.outputs[0] = self.arguments["out"] = self.heads(heads, 2, code_dtype, code_width)
+            (code_width, code_dtype), runs = self.code_form(self.head_dim), self.options.get("out_groups", heads)
+            self.outputs[0] = self.arguments["out"] = self.heads(runs, 2, code_dtype, heads // runs * code_width)
         self.allocate_scales((), self.tokens, heads * self.head_dim)
 
     def refresh(self):
@@ -131,7 +133,7 @@ class QuantizedTailCall(Quantizing, RotaryCall):
 
     def compare(self, before):
         y = torch.empty_like(before["x"], memory_format=torch.contiguous_format)
-        angles = {name: before[name] for name in ("positions", "cos", "sin") if name in before}
+        angles = {name: before[name] for name in ("positions", "cos", "sin", "cos_sin") if name in before}
         self.plain.execute(before["x"], out=y, **angles)
         out, scales = self.arguments["out"], self.arguments.get("scales_out")
         self.compare_rows(y.flatten(1), out, scales, before.get("scales_out"), before.get("scale"))

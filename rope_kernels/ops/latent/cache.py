@@ -1,24 +1,20 @@
 """The latent cache as a tensor: its formats, its checks and its allocation."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 
-from rope_kernels.checks.errors import LayoutError
 from rope_kernels.checks.options import integer, one_of
-from rope_kernels.checks.symbols import any_of
-from rope_kernels.checks.tensors import RowPages, Sizes, TensorSpec
-from rope_kernels.checks.views import Axes, View
+from rope_kernels.checks.tensors import RowPages, TensorSpec
 from rope_kernels.dtypes import FLOAT_DTYPES, TORCH_TYPES
 from rope_kernels.ops.latent.spec import PACKED_ROWS, PACKED_VECTOR, LatentSpec
+from rope_kernels.ops.pages import FP8_STORAGE, WholePages
 from rope_kernels.quantization.formats import StaticFP8
-from rope_kernels.spec import DType, Index
+from rope_kernels.spec import DType
 from rope_kernels.tiling import ceil_div
 
-CacheFormat = StaticFP8 | Literal["v3.2", "v4"] | None
-FP8_STORAGE = (torch.float8_e4m3fn, torch.uint8)
+PackedFormat = Literal["v3.2", "v4", "v4.1", "v4.1-fp4"]
+CacheFormat = StaticFP8 | PackedFormat | None
 
 
 def latent_cache(
@@ -36,7 +32,7 @@ def latent_cache(
         pages: Pages.
         page_size: Tokens in a page.
         cache_format: The op's. A `"v4"` page starts on a multiple of 576 bytes, as FlashMLA needs.
-        width: `latent_dim + rotary_dim`. `"v3.2"` and `"v4"` have their own.
+        width: `latent_dim + rotary_dim`. A packed format has its own, but with 512 a `"v3.2"` row has no `k_pe`.
         dtype: The op's, which an unquantized cache has.
         device: Where it is.
 
@@ -55,37 +51,22 @@ def latent_cache(
     if not isinstance(cache_format, str):
         return torch.zeros(*shape, width, dtype=torch.float8_e4m3fn if cache_format else dtype, device=device)
     row = PACKED_ROWS[cache_format]
+    if cache_format == "v3.2" and width == row.latent_dim:
+        row = row.without_k_pe()
     page_stride = ceil_div(shape[1] * row.width, row.pitch) * row.pitch
     padded = torch.zeros(shape[0], page_stride, dtype=torch.uint8, device=device)
     return padded.as_strided((*shape, row.width), (page_stride, row.width, 1))
 
 
 def checked_cache_format(cache_format: CacheFormat) -> CacheFormat:
-    choices: list[CacheFormat] = [None, StaticFP8(), "v3.2", "v4"]
+    choices: list[CacheFormat] = [None, StaticFP8(), *get_args(PackedFormat)]
     return one_of("cache_format", cache_format, choices)
 
 
 def cache_spec(spec: LatentSpec) -> TensorSpec:
     if row := spec.packed:
-        kind = WholePages if row.scales_last else RowPages
-        return kind(FP8_STORAGE[::-1], row.width, vector=PACKED_VECTOR, option="cache_format").output()
+        kind, hint = (WholePages, "latent_cache() makes one.") if row.scales_last else (RowPages, "")
+        return kind(FP8_STORAGE[::-1], row.width, vector=PACKED_VECTOR, option="cache_format", hint=hint).output()
     width, is_fp8 = spec.latent_dim + spec.rotation.rotary_dim, spec.cache is DType.FP8
     dtype, narrowing = (FP8_STORAGE, spec.dtype.itemsize) if is_fp8 else (TORCH_TYPES[spec.dtype], 1)
     return RowPages(dtype, width, vector=spec.row_vector, narrowing=narrowing, option="cache_format").output()
-
-
-@dataclass(frozen=True)
-class WholePages(RowPages):
-    """Each page is one run of bytes. Its rows only give its size, so they need no alignment."""
-
-    def describe(self, view: View, sizes: Sizes) -> Sequence[Index]:
-        words = super().describe(view, sizes)
-        if all(view.shape) and not any_of([view.strides[1] == self.width, view.shape[1] == 1]):
-            raise LayoutError(
-                f"{view.name} must have strides (any, {self.width}, 1), since a page keeps its scales after all its "
-                f"rows, got {view.layout}: latent_cache() makes one"
-            )
-        return words
-
-    def aligned_axes(self, view: View) -> Axes:
-        return view.axes[:1]

@@ -77,6 +77,16 @@ def rotate_into(out: torch.Tensor, values: torch.Tensor, rotation: Rotation, ang
         out[..., channels] = torch.where(angles.rotates[:, None, None], result.to(out.dtype), out[..., channels])
 
 
+def rotated(
+    x: torch.Tensor, rotation: Rotation, angles: TokenAngles | None, dtype: torch.dtype | None = None
+) -> torch.Tensor:
+    """A copy of `x` in `dtype`, rotated before it is rounded. With no angles it is only rounded."""
+    result = x.to(dtype or x.dtype, memory_format=torch.contiguous_format, copy=True)
+    if angles is not None:
+        rotate_into(result, x, rotation, angles)
+    return result
+
+
 def pair_channels(rotation: Rotation) -> tuple[slice, slice]:
     """The first channels of the pairs, and the second."""
     start, stop = rotation.rotary_offset, rotation.rotary_offset + rotation.rotary_dim

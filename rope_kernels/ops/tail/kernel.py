@@ -15,6 +15,7 @@ from rope_kernels.dsl.quantizers import Encoder
 from rope_kernels.dsl.rotation import rotate
 from rope_kernels.dsl.scales import ScaleRow
 from rope_kernels.dsl.select import all_of, when
+from rope_kernels.spec import Index
 
 
 class QuantizedTailKernel(Kernel):
@@ -34,7 +35,7 @@ class QuantizedTailKernel(Kernel):
 
         # Set up while the previous kernel still runs.
         sources = [offset(head_address(arguments.q, thread.token, head), read) for head, _ in heads]
-        targets = [offset(head_address(arguments.q_out, thread.token, head), written) for head, _ in heads]
+        targets = [offset(self._head_out(arguments, thread, head), written) for head, _ in heads]
         width = spec.q_heads * head_dim
         scales = arguments.scales_out and ScaleRow(quantizer, arguments.scales_out, thread.token, width)
         scale_addresses = [scales.address(column) for column in columns if scales]
@@ -66,6 +67,13 @@ class QuantizedTailKernel(Kernel):
                 store(targets[index], encoder.codes(y, scale), spec.code_access(quantizer), exists)
             if scales:
                 scales.store(scale_addresses[index], columns[index], scale.stored, exists)
+
+    def _head_out(self, arguments: Any, thread: Thread, head: Index) -> Index:
+        spec, run = self.spec, self.spec.heads_per_run
+        if run == 1:
+            return head_address(arguments.q_out, thread.token, head)
+        within = head % run, spec.quantizer.code_bytes(spec.rotation.head_dim)
+        return offset(head_address(arguments.q_out, thread.token, head // run), within)
 
     def _rotate(self, vectors: list[Fragment], place: int, angles: CellAngles) -> None:
         for vector in vectors:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from rope_kernels.checks.options import flag
+from rope_kernels.checks.options import flag, integer
 from rope_kernels.checks.tensors import Heads, Indices, TensorSpec
 from rope_kernels.configs import ConfigSource, tail_options
 from rope_kernels.ops.rope.rotary import RotaryForward, checked_rotation
@@ -31,12 +31,14 @@ class TailRoPEForward(RotaryForward):
         rotary_dim: How many channels at the end turn: any even number.
         frequencies: With `max_positions`, `prepare` builds the table and `execute` takes `positions`. Without,
             `execute` takes `cos` and `sin`.
+        takes_table: `execute` takes `positions` and the caller's `cos_sin` instead.
         max_positions: The rows of the op's own table.
         inverse: Turn by the opposite angle, as the attention output does.
         fma_order: See `RoPEForward`.
         quantize: A `Format`, but not one with a scale per token. The outputs are then its codes and scales of what the
             plain op would have stored, with all of a token's heads as one row.
         round_trip: With `quantize`, the output is what those codes stand for, rounded to `dtype`.
+        out_groups: With codes, `out` is `[T, out_groups, ·]`: that many runs of heads, with any stride between them.
         dtype: See `Forward`.
         alignment: See `Forward`.
         pdl: See `Forward`.
@@ -62,15 +64,20 @@ class TailRoPEForward(RotaryForward):
         rotary_dim: int = 64,
         frequencies: Frequencies | None = None,
         max_positions: int | None = None,
+        takes_table: bool = False,
         inverse: bool = False,
         fma_order: FmaOrder = "cos",
         quantize: Format | None = None,
         round_trip: bool = False,
+        out_groups: int | None = None,
         dtype: torch.dtype = torch.bfloat16,
         alignment: int = 16,
         pdl: bool = True,
     ) -> None:
-        per_token = frequencies is None
+        self._takes_table = flag("takes_table", takes_table)
+        if takes_table and frequencies is not None:
+            raise ValueError(f"frequencies must be None with takes_table, got {frequencies}")
+        per_token = frequencies is None and not takes_table
         super().__init__(
             num_heads=num_heads,
             num_kv_heads=0,
@@ -90,6 +97,9 @@ class TailRoPEForward(RotaryForward):
             raise ValueError(f"quantize must not have a scale per token in the tail, got {quantize}")
         if self._quantize and head_dim % 2:
             raise ValueError(f"head_dim must be even with quantize, got {head_dim}")
+        self._out_groups = None if out_groups is None else integer("out_groups", out_groups)
+        if out_groups and (not self._quantize or round_trip or num_heads % out_groups):
+            raise ValueError(f"out_groups needs an output of codes, and must divide {num_heads=}, got {out_groups}")
 
     @classmethod
     def from_config(
@@ -108,6 +118,7 @@ class TailRoPEForward(RotaryForward):
         positions: Tensor | None = None,
         cos: Tensor | None = None,
         sin: Tensor | None = None,
+        cos_sin: Tensor | None = None,
         stream: Stream = None,
     ) -> None:
         """Check the arguments and launch one kernel. Errors are those of `RoPEForward.execute`.
@@ -118,9 +129,10 @@ class TailRoPEForward(RotaryForward):
                 `x`, halved for FP4, and are never `x`.
             scales_out: The scales of `[T, num_heads * head_dim]` values, in the format's layout. A round trip has none.
             scale: For `StaticFP8` and `NVFP4`, an FP32 tensor of one element.
-            positions: With `frequencies`, int32 or int64 `[T]`.
-            cos: Without `frequencies`, FP32 `[T, rotary_dim / 2]`.
+            positions: With `frequencies` or `takes_table`, int32 or int64 `[T]`.
+            cos: With neither, FP32 `[T, rotary_dim / 2]`.
             sin: Likewise.
+            cos_sin: With `takes_table`, FP32 `[max_positions, rotary_dim]`: cosines, and then sines.
             stream: A `torch.Stream`, a `CUstream` or a handle. By default torch's current stream.
         """
         self._execute(
@@ -132,6 +144,7 @@ class TailRoPEForward(RotaryForward):
                 "positions": positions,
                 "cos": cos,
                 "sin": sin,
+                "cos_sin": cos_sin,
             },
             stream,
         )
@@ -151,7 +164,8 @@ class TailRoPEForward(RotaryForward):
     def _spec(self, access: int, mode: bool) -> RopeSpec:
         if quantizer := self._quantizer(mode):
             rope = vars(super()._spec(access, False))
-            return QuantizedTailSpec(**rope, quantizer=quantizer, round_trip=self._round_trip)
+            run = self._q_heads // (self._out_groups or self._q_heads)
+            return QuantizedTailSpec(**rope, quantizer=quantizer, round_trip=self._round_trip, heads_per_run=run)
         return TailSpec(**vars(super()._spec(access, mode)))
 
     def _reference(self, tensors: Any) -> None:
@@ -162,14 +176,18 @@ class TailRoPEForward(RotaryForward):
         quantizer, head_dim = self._quantizer(mode), self._rotation.head_dim
         out: TensorSpec = x.output("x", role="q_out")
         if quantizer and not self._round_trip:
-            codes = Heads(layouts.codes_dtype(quantizer), self._q_heads, quantizer.code_bytes(head_dim), role="q_out")
+            runs = self._out_groups or self._q_heads
+            width = quantizer.code_bytes(self._q_heads // runs * head_dim)
+            codes = Heads(layouts.codes_dtype(quantizer), runs, width, role="q_out")
             out = codes_spec(codes, self._widest, quantizer, head_dim)
+        by_token, table = not self._takes_table, self._angle_rows("max_positions", self._table_width)
         return {
             "x": x,
             "out": out,
             **scale_specs(quantizer, self._q_heads * head_dim, kept=not self._round_trip),
-            "positions": Indices().only_if(self._frequencies, "the op has no frequencies, and so takes cos and sin"),
-            "cos": self._angle_rows("tokens", pairs),
-            "sin": self._angle_rows("tokens", pairs, role="sin"),
+            "positions": Indices().only_if(self._angles.axes, "the op has no frequencies, and so takes cos and sin"),
+            "cos": self._angle_rows("tokens", pairs).only_if(by_token, "takes_table is True"),
+            "sin": self._angle_rows("tokens", pairs, role="sin").only_if(by_token, "takes_table is True"),
+            "cos_sin": table.only_if(self._takes_table, "takes_table is False"),
             **self._own_table(),
         }

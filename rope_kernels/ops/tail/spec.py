@@ -21,10 +21,12 @@ class QuantizedTailSpec(RopeSpec):
 
     Attributes:
         round_trip: The output is dequantized again.
+        heads_per_run: Those that lie side by side in the output, as one of its heads.
     """
 
     quantizer: Quantizer
     round_trip: bool
+    heads_per_run: int
 
     kernel = "rope_kernels.ops.tail.kernel:QuantizedTailKernel"
 

@@ -8,27 +8,43 @@ import torch
 import rope_kernels as rk
 from tests.ops.test_errors import assert_refused, warm_call
 from tests.support.calls import OWN_TABLE
-from tests.support.geometries import latent
+from tests.support.geometries import indexer, latent
 from tests.support.parameters import over
 
 STATIC = rk.StaticFP8()
 PLAIN, V32, V4 = latent(2), latent(2, cache_format="v3.2"), latent(0, latent_dim=448, norm="row", cache_format="v4")
 NOPE = latent(2, rotate=False)
+INDEXER = indexer(2, cache_scales="fp32")
+SPARSE = latent(2, indexer=INDEXER.construct())
+NORMED = latent(2, nope_dim=64, q_norm=True, padded_heads=4)
 CONCAT = latent(2, nope_dim=64, q_format=STATIC, cache_format=STATIC)
 
 BAD_OPTIONS = [
     (PLAIN.but(num_heads=-1), ValueError, "num_heads must be at least 0, got -1"),
     (PLAIN.but(latent_dim=0), ValueError, "latent_dim must be at least 1, got 0"),
     (PLAIN.but(rotary_dim=63), ValueError, "rotary_dim must be even, got 63"),
-    (PLAIN.but(rotary_dim=0), ValueError, "rotary_dim must be at least 2, got 0"),
+    (PLAIN.but(rotary_dim=0), ValueError, "num_heads must be 0 with neither nope_dim nor rotary_dim, got 2"),
+    (PLAIN.but(padded_heads=1), ValueError, "padded_heads must be at least 2, got 1"),
+    (PLAIN.but(q_norm=True, nope_dim=968), ValueError, "at most 1024 with q_norm, got 1032"),
+    (PLAIN.but(reciprocal_q_scale=True), ValueError, "reciprocal_q_scale needs a q_format"),
+    (V32.but(reciprocal_cache_scale=True), ValueError, "needs a cache_format of StaticFP8(), got 'v3.2'"),
+    (PLAIN.but(compress_ratio=2), ValueError, "compress_ratio must be 1 with heads"),
+    (V4.but(compress_ratio=3), ValueError, "compress_ratio must be one of 1, 2, 4"),
+    (V4.but(rotary_dim=0), ValueError, "got (448, 0, torch.bfloat16)"),
+    (V4.but(cache_format="v4.1", interleaved=False), ValueError, "interleaved must be True for cache_format='v4.1'"),
+    (V4.but(q_norm=True, padded_heads=4), ValueError, "no Q for q_norm and padded_heads"),
+    (PLAIN.but(indexer=64), TypeError, "indexer must be an IndexerRoPEForward or None, got 64"),
+    (NOPE.but(indexer=INDEXER.construct()), ValueError, "an indexer takes this op's table"),
+    (PLAIN.but(indexer=INDEXER.but(**OWN_TABLE).construct()), ValueError, "and has no frequencies"),
+    (SPARSE.but(rotary_dim=32), ValueError, "must be (32, torch.bfloat16), got (64, torch.bfloat16)"),
     (PLAIN.but(nope_dim=128.0), TypeError, "nope_dim must be an integer, got 128.0"),
     (PLAIN.but(norm="rms"), ValueError, "norm must be one of None, 'latent', 'row', got 'rms'"),
     (PLAIN.but(norm=True), TypeError, "norm must be one of"),
     (PLAIN.but(norm="latent", latent_dim=968), ValueError, "at most 1024 with a norm, got 968 + 64"),
     (PLAIN.but(eps=-1e-6), ValueError, "eps must not be negative"),
     (PLAIN.but(q_format=rk.FP8()), TypeError, "q_format must be one of None, StaticFP8(), got FP8("),
-    (PLAIN.but(cache_format=torch.float8_e4m3fn), TypeError, "None, StaticFP8(), 'v3.2', 'v4', got torch.float8"),
-    (PLAIN.but(cache_format="v4.1"), ValueError, "cache_format must be one of"),
+    (PLAIN.but(cache_format=torch.float8_e4m3fn), TypeError, "'v4.1', 'v4.1-fp4', got torch.float8"),
+    (PLAIN.but(cache_format="v5"), ValueError, "cache_format must be one of"),
     (PLAIN.but(cache_format="v4"), ValueError, "must be (448, 64, torch.bfloat16) for cache_format='v4', got (512, "),
     (V32.but(rotary_dim=32), ValueError, "got (512, 32, torch.bfloat16)"),
     (V32.but(dtype=torch.float16), ValueError, "got (512, 64, torch.float16)"),
@@ -49,6 +65,17 @@ def like(tensor, *shape):
 BAD_ARGUMENTS = {
     "no q": (PLAIN, lambda a: {"q_pe": None}, TypeError, "q_pe must be a torch.Tensor, got None"),
     "q with no heads": (V4, lambda a: {"q_pe": a["k_pe"]}, ValueError, "q_pe must be None when num_heads is 0"),
+    "k_pe with no channels": (
+        latent(0, rotary_dim=0),
+        lambda a: {"k_pe": a["latent"][:, :0]},
+        ValueError,
+        "k_pe must be None when rotary_dim is 0",
+    ),
+    "q_nope with a norm": (NORMED, lambda a: {"q_nope": a["q_pe"][..., :64]}, ValueError, "q_norm takes whole heads"),
+    "no room for padding": (NORMED, lambda a: {"q_out": a["q_out"][:, :2]}, ValueError, "[8, 4, 128]"),
+    "q inside its padding": (NORMED, lambda a: {"q_pe": a["q_out"][:, :2]}, ValueError, "q_out overlaps q_pe"),
+    "a spare index": (PLAIN, lambda a: {"index_k": a["k_pe"]}, ValueError, "index_k must be None when indexer is None"),
+    "no index": (SPARSE, lambda a: {"index_cache": None}, TypeError, "index_cache must be a torch.Tensor, got None"),
     "no positions": (PLAIN, lambda a: {"positions": None}, TypeError, "positions must be a torch.Tensor, got None"),
     "spare positions": (NOPE, lambda a: {"positions": a["slots"]}, ValueError, "positions must be None when rotate is"),
     "spare table": (NOPE, lambda a: {"cos_sin": a["k_pe"].float()}, ValueError, "cos_sin must be None when rotate is"),

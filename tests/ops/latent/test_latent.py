@@ -44,15 +44,23 @@ def test_real_and_odd_geometries(geometry, device):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("name", ["form-v3.2-indexer", "form-v4", "form-v4.1", "form-v4.1-fp4"])
+def test_the_narrowest_accesses(name):
+    LATENT[name].but(alignment=2).call(37, "cuda", Layout(gap=1, offset=1)).check()
+
+
+@pytest.mark.gpu
 @over("geometry", LATENT)
 def test_every_tiling_gives_the_same_bits(geometry):
     call = geometry.call(150, "cuda")
     call.execute()
+    caches = [name for name in call.arguments if name.endswith("cache")]
     for tiling in call.op._widest.tilings():
         outputs = {name: tensor.clone() for name, tensor in call.arguments.items() if name.endswith("_out")}
         outputs = {name: bits(tensor).zero_().view(tensor.dtype) for name, tensor in outputs.items()}
-        expected = {name: call.arguments[name].clone() for name in (*outputs, "cache")}
-        call.arguments["cache"].view(torch.uint8).fill_(POISON)
+        expected = {name: call.arguments[name].clone() for name in (*outputs, *caches)}
+        for name in caches:
+            call.arguments[name].view(torch.uint8).fill_(POISON)
         with forced(tiling):
             call.op = geometry.construct().prepare()
         call.execute(**outputs)
@@ -155,6 +163,38 @@ def test_the_cache_that_we_allocate_holds_the_rows(geometry, page_size, device):
     call.execute(cache=cache, cache_scale=given["cache_scale"].fill_(1 / 32) if "cache_scale" in given else None)
     rows = read_rows(cache_format, cache, given["slots"], given.get("cache_scale"))
     torch.testing.assert_close(rows, torch.cat([given["latent"], given["k_pe"]], 1).float(), rtol=1 / 16, atol=1e-4)
+
+
+@pytest.mark.parametrize(("cache_format", "width", "error"), [("v4.1", 528, 2**-5), ("v4.1-fp4", 288, 2**-3)])
+def test_v41_rows_decode_to_the_rotated_row(cache_format, width, error, device):
+    call = CACHES["v4"].but(cache_format=cache_format).call(70, device, IN_PLACE)
+    given, cache = call.arguments, rk.latent_cache(5, 16, cache_format=cache_format, device=device)
+    given["positions"].random_(100)
+    given["slots"].copy_(torch.randperm(70))
+    row = torch.cat([given["latent"].normal_(), given["k_pe"].normal_()], dim=1)
+    call.execute(cache=cache)
+    assert cache.stride() == (16 * width, width, 1)
+    assert not torch.equal(given["k_pe"], row[:, 448:])
+    for read, wanted in zip(
+        read_rows(cache_format, cache, given["slots"]).split(448, 1), ("latent", "k_pe"), strict=True
+    ):
+        assert (read - given[wanted]).norm() < error * given[wanted].float().norm()
+
+
+def test_a_compressed_row_turns_by_its_first_position_and_is_cached_at_its_last(device):
+    rows = []
+    for ratio, positions in ((4, [6, 7, 8, 11]), (1, [4, 4, 8, 8])):
+        torch.manual_seed(0)
+        call = latent(0, compress_ratio=ratio, **OWN_TABLE).call(4, device)
+        call.arguments["positions"].copy_(torch.tensor(positions))
+        call.arguments["slots"].copy_(torch.tensor([0, 1, 2, 3] if ratio > 1 else [-1, 1, -1, 3]))
+        call.execute()
+        rows.append(call.arguments["cache"])
+    assert_same_bits(*rows)
+
+
+def test_a_v32_cache_of_512_channels_has_no_k_pe():
+    assert rk.latent_cache(2, 16, cache_format="v3.2", width=512, device="cpu").shape == (2, 16, 528)
 
 
 @pytest.mark.parametrize("pages", [1, 3])
