@@ -1,6 +1,8 @@
 """The latent op, for the engines' MLA kernels. As in `calls`, each function raises one of `REFUSALS` or succeeds."""
 
+from collections.abc import Mapping
 from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,36 +10,40 @@ from torch import Tensor
 import rope_kernels as rk
 from rope_kernels.integrations.engines.calls import count_heads, prepared
 from rope_kernels.integrations.engines.fallbacks import Unsupported
-from rope_kernels.ops.latent.cache import CacheFormat
-from rope_kernels.ops.latent.spec import PACKED_ROWS, NormSpan
+from rope_kernels.ops.latent.cache import CacheFormat, PackedFormat
+from rope_kernels.ops.latent.spec import PACKED_ROTARY_DIM, PACKED_ROWS
 from rope_kernels.runtime.devices import is_capturing
 
 STATIC = rk.StaticFP8()
 
 
+class Served(NamedTuple):
+    """The fusion of a layer whose hooks are on the functions that it calls."""
+
+    description: str
+
+    def describe(self) -> str:
+        return self.description
+
+
 def cache_latent(
     latent: Tensor,
-    k_pe: Tensor,
+    k_pe: Tensor | None,
     pages: Tensor,
     slots: Tensor,
     cache_format: CacheFormat = None,
     *,
     positions: Tensor | None = None,
     table: Tensor | None = None,
-    is_neox: bool = False,
-    short_slots: bool = False,
-    norm: NormSpan | None = None,
-    weight: Tensor | None = None,
-    eps: float = 0.0,
     q_pe: Tensor | None = None,
     q_nope: Tensor | None = None,
     q_out: Tensor | None = None,
     q_scale: Tensor | None = None,
-    cache_scale: Tensor | None = None,
-    k_pe_out: Tensor | None = None,
+    options: Mapping[str, Any] = {},
+    **tensors: Tensor | None,
 ) -> None:
-    """With neither `positions` nor a `table`, nothing turns."""
-    rotary_dim = k_pe.shape[-1]
+    """With neither `positions` nor a `table`, nothing turns. `options` are the op's that no tensor's shape gives."""
+    rotary_dim = _width(k_pe)
     if (positions is None) != (table is None):
         raise Unsupported("positions and a table go together")
     op = prepared(
@@ -46,14 +52,12 @@ def cache_latent(
         num_heads=count_heads(q_pe, rotary_dim),
         latent_dim=latent.shape[-1],
         rotary_dim=rotary_dim,
-        nope_dim=0 if q_nope is None else q_nope.shape[-1],
-        interleaved=not is_neox,
-        **({"norm": norm, "eps": eps} if norm else {}),
+        nope_dim=_width(q_pe) - rotary_dim if options.get("q_norm") else _width(q_nope),
         q_format=None if q_scale is None else STATIC,
         cache_format=cache_format,
-        short_slots=short_slots,
         **({"rotate": False} if table is None else {"table_dtype": table.dtype}),
         fma_order="complex",
+        **options,
     )
     op.execute(
         q_pe,
@@ -65,19 +69,26 @@ def cache_latent(
         cache=pages,
         slots=slots,
         q_nope=q_nope,
-        weight=weight,
-        k_pe_out=k_pe_out,
         q_scale=q_scale,
-        cache_scale=cache_scale,
+        **tensors,  # type: ignore[arg-type]
     )
 
 
-@cache
 def unit_scale(device: torch.device) -> Tensor:
-    """An FP32 scale of 1. It is kept, as a CUDA graph may capture it, and is ready for every stream on return."""
+    return constant(1.0, (), torch.float32, device)
+
+
+def zero_k_pe(latent: Tensor) -> Tensor:
+    """What a model with no `k_pe` keeps in a row that has room for one."""
+    return constant(0.0, (PACKED_ROTARY_DIM,), latent.dtype, latent.device).expand(len(latent), -1)
+
+
+@cache
+def constant(value: float, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """It is kept, as a CUDA graph may capture it, and is ready for every stream on return."""
     if is_capturing(device):  # it would have its value only after a replay
         raise Unsupported("the first call came during the capture of a CUDA graph")
-    return torch.ones((), dtype=torch.float32, device="cpu").to(device)
+    return torch.full(shape, value, dtype=dtype, device="cpu").to(device)
 
 
 def pages_of(size: int, pages: Tensor) -> Tensor:
@@ -87,9 +98,9 @@ def pages_of(size: int, pages: Tensor) -> Tensor:
     return pages
 
 
-def v4_pages(size: int, pages: Tensor) -> Tensor:
-    """DeepSeek V4's packed cache, which may come as the bytes of each page, with padding after them."""
-    width = PACKED_ROWS["v4"].width
+def v4_pages(size: int, pages: Tensor, cache_format: PackedFormat = "v4") -> Tensor:
+    """A packed cache of DeepSeek V4 or V4.1, which may come as the bytes of each page, with padding after them."""
+    width = PACKED_ROWS[cache_format].width
     if pages.dim() == 2 and pages.shape[1] >= size * width:
         pages = pages[:, : size * width].unflatten(1, (size, width))
     return pages_of(size, pages)
@@ -99,3 +110,7 @@ def v4_parts(x: Tensor) -> tuple[Tensor, Tensor]:
     """The channels of DeepSeek V4's row or Q that stay, and those that turn."""
     start = PACKED_ROWS["v4"].latent_dim
     return x[..., :start], x[..., start:]
+
+
+def _width(x: Tensor | None) -> int:
+    return 0 if x is None else x.shape[-1]

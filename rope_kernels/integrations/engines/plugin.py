@@ -59,9 +59,13 @@ class Plugin:
                 self._left[part] = f"it is in {settings.DISABLE}"
             else:
                 failures |= self._install_part(part)
-        self._left |= failures
-        if failures:
-            fallbacks.unplanned(f"rope_kernels cannot install these hooks: {'; '.join(summary(failures))}")
+        self._note(failures)
+
+    def install_late(self, part: str, hooks: HookSet) -> bool:
+        """Install hooks of a part that wait for their model to load, and return whether the engine took them all."""
+        failures = self._install_each(part, hooks)
+        self._note(failures)
+        return not failures
 
     def visit(self, model: nn.Module, fusers: Iterable[Fuser], pinned_by: str | None = None) -> str:
         """Fuse what can be fused, and return a line for the log.
@@ -109,16 +113,24 @@ class Plugin:
         hooks = sorted({*fallbacks.served, *fallbacks.passed_on})
         return Report(fused, left, {name: Calls(fallbacks.served[name], fallbacks.passed_on[name]) for name in hooks})
 
+    def _note(self, failures: dict[str, str]) -> None:
+        self._left |= failures
+        if failures:
+            fallbacks.unplanned(f"rope_kernels cannot install these hooks: {'; '.join(summary(failures))}")
+
     def _hooks(self, part: str) -> HookSet:
         hooks: HookSet = importlib.import_module(f"{self._package}.{part}").HOOKS
         return hooks
 
     def _install_part(self, part: str) -> dict[str, str]:
-        """Install as many of its hooks as the engine can take, and return why the others cannot be."""
         try:
             whole = self._hooks(part)
         except Exception as error:
             return {part: reason(error)}
+        return self._install_each(part, whole)
+
+    def _install_each(self, part: str, whole: HookSet) -> dict[str, str]:
+        """Install as many of the hooks as the engine can take, and return why the others cannot be."""
         sets, failures = {part: whole}, {}
         if whole.hooks and not whole.all_or_none:
             sets = {
@@ -129,7 +141,7 @@ class Plugin:
                 self._install(hooks)
             except Exception as error:
                 failures[name] = reason(error)
-        if len(failures) < len(sets):
+        if len(failures) < len(sets) and part not in self.installed:
             self.installed.append(part)
         return failures
 

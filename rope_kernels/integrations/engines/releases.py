@@ -60,7 +60,7 @@ def resolve(name: str) -> Any:
 @cache
 def syntax_tree(code: Any) -> ast.Module:
     """A function, or a class's forward methods with those that it inherits, without docstrings."""
-    functions = [inspect.unwrap(code)]
+    functions = [inspect.unwrap(getattr(code, "fn", code))]  # a Triton kernel holds its function
     if isinstance(code, type):
         functions = [inspect.unwrap(getattr(code, name)) for name in dir(code) if name.startswith(FORWARD_METHODS)]
     body = [_definition(inspect.getsource(function)) for function in functions]

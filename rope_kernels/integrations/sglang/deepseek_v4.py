@@ -48,9 +48,9 @@ def fused_k_norm_rope_flashmla(
         raise Unsupported(f"q must be None, as it is on CUDA, got shape {list(q.shape)}")
     if not freqs_cis.is_complex():  # the op would read a real one as cos and then sin
         raise Unsupported(f"freqs_cis must be complex, got {freqs_cis.dtype}")
-    pages = v4_pages(page_size, kvcache)
+    pages, norm = v4_pages(page_size, kvcache), {"norm": "row", "eps": eps}
     cache_latent(
-        *v4_parts(kv), pages, out_loc, "v4", positions=positions, table=freqs_cis, norm="row", weight=kv_weight, eps=eps
+        *v4_parts(kv), pages, out_loc, "v4", positions=positions, table=freqs_cis, weight=kv_weight, options=norm
     )
 
 

@@ -1,11 +1,14 @@
 """The kernels that write the cache of `MLAAttention`: alone, and with RoPE where vLLM's pass has fused the two."""
 
+from typing import Any
+
 from torch import Tensor
 
 from rope_kernels.integrations.engines.fallbacks import Unsupported
 from rope_kernels.integrations.engines.hooks import HookSet, Swap
-from rope_kernels.integrations.engines.latent import STATIC, cache_latent, unit_scale
+from rope_kernels.integrations.engines.latent import STATIC, Served, cache_latent, unit_scale, zero_k_pe
 from rope_kernels.ops.latent.cache import CacheFormat
+from rope_kernels.ops.latent.spec import PACKED_ROWS
 
 FORMATS: dict[str, CacheFormat] = {
     "auto": None,
@@ -20,8 +23,11 @@ FORMATS: dict[str, CacheFormat] = {
 def concat_and_cache_mla(
     kv_c: Tensor, k_pe: Tensor, cache: Tensor, slots: Tensor, cache_dtype: str, scale: Tensor, skip_scale: bool = False
 ) -> None:
-    cache_format, cache_scale = _format(cache_dtype, unit_scale(kv_c.device) if skip_scale else scale)
-    cache_latent(kv_c, k_pe, cache, slots, cache_format, cache_scale=cache_scale, short_slots=True)
+    cache_format, cache_scale = format_and_scale(cache_dtype, scale, skip_scale)
+    tail: Tensor | None = k_pe
+    if not k_pe.shape[-1]:
+        tail = zero_k_pe(kv_c) if cache.shape[-1] == PACKED_ROWS["v3.2"].width and cache_format == "v3.2" else None
+    cache_latent(kv_c, tail, cache, slots, cache_format, cache_scale=cache_scale, options={"short_slots": True})
 
 
 def concat_and_cache_mla_rope_fused(
@@ -37,7 +43,7 @@ def concat_and_cache_mla_rope_fused(
     scale: Tensor,
 ) -> None:
     """Rotate and cache. A token with a negative slot rotates too, as in the unfused graph but not vLLM's kernel."""
-    cache_format, cache_scale = _format(cache_dtype, scale)
+    cache_format, cache_scale = format_and_scale(cache_dtype, scale)
     if len(slots) < len(q_pe):
         positions, q_pe, k_pe, kv_c = (x[: len(slots)] for x in (positions, q_pe, k_pe, kv_c))
     cache_latent(
@@ -49,19 +55,29 @@ def concat_and_cache_mla_rope_fused(
         cache_scale=cache_scale,
         positions=positions,
         table=table,
-        is_neox=is_neox,
         q_pe=q_pe,
         q_out=q_pe,
         k_pe_out=k_pe,
+        options={"interleaved": not is_neox},
     )
 
 
-def _format(cache_dtype: str, scale: Tensor) -> tuple[CacheFormat, Tensor | None]:
-    """The cache's format and scale. vLLM passes a scale with every cache, and only one format reads it."""
+def require_format(cache_dtype: str) -> CacheFormat:
     if cache_dtype not in FORMATS:
         raise Unsupported(f"no cache format is {cache_dtype!r}")
-    cache_format = FORMATS[cache_dtype]
-    return cache_format, scale if cache_format is STATIC else None
+    return FORMATS[cache_dtype]
+
+
+def format_and_scale(cache_dtype: str, scale: Tensor, skip_scale: bool = False) -> tuple[CacheFormat, Tensor | None]:
+    """vLLM passes a scale with every cache, and only one format reads it."""
+    if (cache_format := require_format(cache_dtype)) is not STATIC:
+        return cache_format, None
+    return cache_format, unit_scale(scale.device) if skip_scale else scale
+
+
+def fuse(layer: Any) -> Served:
+    require_format(layer.kv_cache_dtype)
+    return Served("in CUDA graphs, the KV write")
 
 
 HOOKS = HookSet(

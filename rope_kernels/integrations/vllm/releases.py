@@ -3,6 +3,45 @@
 from rope_kernels.integrations.engines.releases import Releases
 
 _LAYERS = "vllm.model_executor.layers"
+_V32, _V4, _V41 = (f"vllm.models.deepseek_{name}" for name in ("v32", "v4", "v41"))
+
+# The classes of MLA layers, with the part that serves each.
+V32_LAYER = f"{_V32}.attention.DeepseekV32Attention"
+MLA_LAYERS = {
+    V32_LAYER: "deepseek_v32",
+    **{f"{model}.attention.DeepseekV4Attention": "deepseek_v4" for model in (_V4, _V41)},
+    "vllm.models.kimi_k3.nvidia.mla.MultiHeadLatentAttention": "kimi_mla",
+    f"{_LAYERS}.attention.mla_attention.MLAAttention": "mla_cache",
+}
+# Their linears whose product is not that of their method.
+OWN_PRODUCTS = {
+    "DeepseekV4GroupedWoA": "each group of heads has its own rows of the weight",
+    "DeepseekV4CompressorKVScoreLinear": "its result is in FP32",
+}
+# The functions of those layers that we replace, and then the Triton code behind them, with their fingerprints.
+V32_KERNELS = {
+    f"{_V32}.common.kernels.fused_norm_rope": "ef23a471",
+    f"{_V32}.common.kernels.fused_q": "f4ae5d37",
+    f"{_V32}.common.kernels._fused_norm_rope_kernel": "55efc04e",
+    f"{_V32}.common.kernels._fused_q_kernel": "beb79cec",
+    f"{_V32}.common.kernels._fp8_quant_and_cache_write": "4a573401",
+    f"{_V32}.common.kernels._fp8_ue8m0_quantize": "74b96b8b",
+}
+V4_OUTPUT = {
+    f"{_V4}.common.ops.fused_inv_rope_fp8_quant.fused_inv_rope_fp8_quant": "5190a865",
+    f"{_V4}.common.ops.fused_inv_rope_fp8_quant._fused_inv_rope_fp8_quant_kernel_impl": "fca1f47d",
+    f"{_V4}.common.ops.fused_inv_rope_fp8_quant.FusedInvRopeFP8QuantKernel.kernel": "2f2d8d5b",
+}
+V4_INDEXER_Q = {
+    f"{_V4}.common.ops.fused_indexer_q.fused_indexer_q_rope_quant": "471f3fc7",
+    f"{_V4}.common.ops.fused_indexer_q.FusedIndexerQRopeQuantTritonKernel.kernel": "9c70355e",
+}
+V41_COMPRESSED_ROWS = {
+    f"{_V41}.common.ops.fused_compress_quant_cache.rope_quant_insert": "828e8b2c",
+    f"{_V41}.common.ops.fused_compress_quant_cache._store_v4_record": "10dd8aa5",
+    f"{_V41}.common.ops.fused_compress_quant_cache._rope_quant_insert_mxfp8_kernel": "0c6f08a7",
+    f"{_V41}.common.ops.fused_compress_quant_cache._rope_quant_insert_nvfp4_kernel": "ef24e013",
+}
 
 # The fused layers need no entry, since each is compared with vLLM's own code at start-up. Nor does a torch op,
 # whose arguments are bound by name.
@@ -16,6 +55,11 @@ RELEASES = Releases(
         f"{_LAYERS}.rotary_embedding.common.ApplyRotaryEmb.forward_cuda": "04061ec7",
         f"{_LAYERS}.rotary_embedding.mrope.MRotaryEmbedding.forward_cuda": "1fc6a74a",
         f"{_LAYERS}.rotary_embedding.packed_qk_rope.packed_qk_rope_": "5722ad77",
+        f"{V32_LAYER}.forward": "1bb384e8 868b6c16",
+        **V32_KERNELS,
+        **V4_OUTPUT,
+        **V4_INDEXER_Q,
+        **V41_COMPRESSED_ROWS,
     },
 )
 

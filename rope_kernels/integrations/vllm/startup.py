@@ -17,7 +17,7 @@ from rope_kernels.integrations.engines.fallbacks import Unsupported
 from rope_kernels.integrations.engines.hooks import HookSet
 from rope_kernels.integrations.engines.plugin import Fuser
 from rope_kernels.integrations.engines.settings import SWITCH
-from rope_kernels.integrations.vllm import eager_steps, plugin
+from rope_kernels.integrations.vllm import eager_steps, mla_layers, plugin
 from rope_kernels.integrations.vllm.wrapping import swapped_kernels
 
 if not current_platform.is_cuda():
@@ -29,6 +29,7 @@ _logger = init_logger("vllm.rope_kernels")
 
 def _fusers(config: Any, model: Any) -> Iterator[Fuser]:
     """The fusers of the installed parts. Each is imported late, as a part that failed may not import."""
+    yield from mla_layers.fusers()
     if "prologue" in plugin.installed:
         from rope_kernels.integrations.vllm import attention
 

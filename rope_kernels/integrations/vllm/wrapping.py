@@ -16,6 +16,7 @@ from rope_kernels.torch_private import parse_schema
 
 # Each op with its dispatch key and our kernel.
 _kernels: list[tuple[Any, str, Callable[..., Any]]] = []
+_is_swapped = False
 
 
 def wrap(target: str, hook: Hook) -> Callable[[], None]:
@@ -39,16 +40,24 @@ def swapped_kernels() -> Iterator[None]:
     Outside a graph, the trip through Python would cost the host more than a kernel saves the GPU. An op keeps its
     name and schema, so vLLM's compiled graphs and fusion passes stay as they are.
     """
+    global _is_swapped
     libraries = {op.namespace: torch.library.Library(op.namespace, "IMPL") for op, _, _ in _kernels}
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             for op, key, kernel in _kernels:
                 libraries[op.namespace].impl(op, kernel, key, with_keyset=True, allow_override=True)
+        _is_swapped = True
         yield
     finally:
+        _is_swapped = False
         for library in libraries.values():
             library._destroy()
+
+
+def are_kernels_swapped() -> bool:
+    """Whether vLLM is warming up or capturing CUDA graphs, for a function that gains only there."""
+    return _is_swapped
 
 
 def _wrap_function(target: str, theirs: Callable[..., Any], hook: Hook) -> None:

@@ -9,6 +9,8 @@ OPS = {
     "rope": rk.RoPEForward,
     "fused": rk.FusedRoPEForward,
     "latent": rk.LatentRoPEForward,
+    "indexer": rk.IndexerRoPEForward,
+    "tail": rk.TailRoPEForward,
     "vision": rk.VisionRoPEForward,
     "activation": rk.ActivationForward,
     "norm": rk.NormForward,

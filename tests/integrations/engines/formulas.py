@@ -30,10 +30,11 @@ def quantize_groups(x, group, floor=1e-10):
 
 
 def dequantize(codes, scales):
-    """Each scale is for a block of the codes, and the blocks are alike."""
+    """Each scale is for a block of the codes, and the blocks are alike, or have 128 but for the last."""
     scales = torch.atleast_2d(scales).double()
     for axis in (0, 1):
-        scales = scales.repeat_interleave(codes.shape[axis] // scales.shape[axis], axis)
+        block, rest = divmod(codes.shape[axis], scales.shape[axis])
+        scales = scales.repeat_interleave(128 if rest else block, axis).narrow(axis, 0, codes.shape[axis])
     return codes.double() * scales
 
 

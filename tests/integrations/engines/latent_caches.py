@@ -2,7 +2,9 @@
 
 import torch
 
+import rope_kernels as rk
 from tests.integrations.engines import formulas
+from tests.support import quantized_oracle
 from tests.support.memory import assert_same_bits, guarded
 
 FP8 = torch.float8_e4m3fn
@@ -22,7 +24,8 @@ def write_plain(cache, slots, rows, scale=None):
 def write_v32(cache, slots, rows):
     for row, page, place in _placed(rows, slots, cache.shape[1]):
         codes, exponents = _in_groups(row[:512], 128, least_scale=1e-4)
-        cache[page, place] = torch.cat([part.view(torch.uint8) for part in (codes, exponents.exp2(), row[512:])])
+        stored = torch.cat([part.view(torch.uint8) for part in (codes, exponents.exp2(), row[512:])])
+        cache[page, place] = torch.nn.functional.pad(stored, (0, cache.shape[2] - len(stored)))
 
 
 def write_v4(cache, slots, rows, page_size, pads=True):
@@ -34,6 +37,32 @@ def write_v4(cache, slots, rows, page_size, pads=True):
         memory[scales : scales + 7] = (exponents + 127).byte()
         if pads:
             memory[scales + 7] = 0
+
+
+def write_v41(cache, slots, rows, page_size):
+    for row, page, place in _placed(rows, slots, page_size):
+        codes, exponents = _in_groups(row, 32, least_scale=1e-4 / 448)
+        stored = torch.cat([codes.view(torch.uint8), (exponents + 127).byte()])
+        cache[page].view(-1)[528 * place : 528 * (place + 1)] = stored
+
+
+def write_v41_fp4(cache, slots, rows):
+    for row, page, place in _placed(rows, slots, cache.shape[1]):
+        codes, _, scales, _ = quantized_oracle.quantize(rk.NVFP4(), row[None], torch.ones(1))
+        cache[page, place] = torch.cat([(codes[0, ::2] + 16 * codes[0, 1::2]).byte(), scales[0]])
+
+
+def quantize_index(x):
+    """The codes of the indexer's heads, and the scale of each."""
+    codes, exponents = _in_groups(x.contiguous(), 128, least_scale=1e-4 / 448)
+    return codes.view(x.shape), exponents.exp2().view(x.shape[:-1])
+
+
+def write_index(cache, slots, rows):
+    for row, page, place in _placed(rows, slots, cache.shape[1]):
+        (codes, scale), memory = quantize_index(row), cache[page].view(-1)
+        memory[128 * place : 128 * (place + 1)] = codes.view(torch.uint8)
+        memory[128 * cache.shape[1] :].view(torch.float32)[place] = scale
 
 
 def tail_turned(x, positions, table):

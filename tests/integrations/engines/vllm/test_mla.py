@@ -8,10 +8,12 @@ import pytest
 import torch
 
 from rope_kernels.integrations.engines import latent
+from rope_kernels.integrations.vllm import deepseek_v4
 from tests.integrations.engines import formulas
 from tests.integrations.engines import latent_caches as inputs
 from tests.integrations.engines.latent_caches import FP8, HEADS, PAGE_SIZE, POSITIONS, SLOTS, assert_does_as, values
 from tests.integrations.engines.vllm import mla_stand_ins, stand_ins  # noqa: F401
+from tests.support.memory import assert_same_bits
 
 # isort: split
 from vllm import _custom_ops as ops
@@ -26,7 +28,6 @@ BF16, FP16, BYTES = torch.bfloat16, torch.float16, torch.uint8
 ONE_OF_OURS = ({"latent": 1}, {})
 SCALE = torch.tensor(0.03, dtype=torch.float32)
 QUANT_INSERT = "fused_deepseek_v4_qnorm_rope_kv_rope_quant_insert"
-BF16_INSERT = "fused_deepseek_v4_qnorm_rope_kv_rope_full_cache_bf16_insert"
 with_fewer_slots = pytest.mark.parametrize("count", [5, 3, 0], ids="{} slots".format)
 
 
@@ -70,8 +71,6 @@ def test_the_cache_write(name, dtype, width, storage, skip_scale, count, ours, t
         ("fp8_e5m2", BF16, 64, 576),
         ("nvfp4_ds_mla", BF16, 64, 352),
         ("fp8_ds_mla", FP16, 64, 656),
-        ("fp8_ds_mla", BF16, 0, 656),
-        ("fp8", BF16, 0, 512),
     ],
 )
 def test_other_rows_are_left_to_vllm(name, dtype, rotary_dim, width, ours, theirs):
@@ -80,8 +79,18 @@ def test_other_rows_are_left_to_vllm(name, dtype, rotary_dim, width, ours, their
     assert (ours, theirs) == ({}, {"concat_and_cache_mla": 1})
 
 
+@pytest.mark.parametrize(
+    ("name", "width", "storage"),
+    [("auto", 512, BF16), ("fp8", 512, BYTES), ("fp8_ds_mla", 528, BYTES), ("fp8_ds_mla", 656, BYTES)],
+)
+def test_rows_with_no_k_pe(name, width, storage, ours, theirs):
+    arguments = *projected(rotary_dim=0), inputs.cache(width, storage), SLOTS, name, SCALE
+    assert_does_as(mla_stand_ins.concat_and_cache_mla, update_cache, *arguments)
+    assert (ours, theirs) == ONE_OF_OURS
+
+
 def test_a_write_without_rope_is_served_when_first_called_during_a_capture(ours, theirs):
-    latent.unit_scale.cache_clear()
+    latent.constant.cache_clear()
     with mock.patch.object(latent, "is_capturing", return_value=True):
         ops.concat_and_cache_mla(*projected(), inputs.cache(576, BF16), SLOTS, "auto", SCALE)
     assert (ours, theirs) == ({"latent": 1}, {})
@@ -90,7 +99,7 @@ def test_a_write_without_rope_is_served_when_first_called_during_a_capture(ours,
 def test_no_unit_scale_is_made_during_a_capture(ours, theirs):
     write = partial(ops.concat_and_cache_mla, *projected(), inputs.cache(576), SLOTS, "fp8", SCALE, skip_scale=True)
     capture = mock.patch.object(latent, "is_capturing", return_value=True)
-    latent.unit_scale.cache_clear()
+    latent.constant.cache_clear()
     with capture:
         write()
     assert (ours, theirs) == ({}, {"concat_and_cache_mla": 1})
@@ -157,12 +166,24 @@ def test_kimi_k3_at_decode(name, kernel, dtype, width, storage, turns, ours, the
     assert (ours, theirs) == ONE_OF_OURS
 
 
+@pytest.mark.parametrize("turns", [False, True], ids=["no RoPE", "RoPE"])
+def test_kimi_k3_in_fp8(turns, ours, theirs):
+    q = values(HEADS, 512), values(HEADS, 192)[..., 128:]
+    outputs = torch.zeros(len(SLOTS), HEADS, 576, dtype=FP8), inputs.cache(576, FP8)
+    angles = (POSITIONS, inputs.table()) if turns else ()
+    arguments = *q, *projected(), *outputs, SLOTS, 1 / SCALE, 3 / SCALE, PAGE_SIZE, *angles
+    op = torch.ops._C.fused_kimi_k3_mla_decode_q_concat_kv_cache_fp8_insert
+    assert_does_as(mla_stand_ins.kimi_fp8_decode, op, *arguments)
+    assert (ours, theirs) == ONE_OF_OURS
+
+
 def v4_layer(cache, table, **attributes):
     """What the attention layers of DeepSeek V4 and V4.1 read of themselves as they write."""
     defaults = {
         "swa_cache_layer": SimpleNamespace(prefix="swa", kv_cache=cache, block_size=PAGE_SIZE),
         "rotary_emb": SimpleNamespace(cos_sin_cache=table),
         "_flashinfer_fp8_kv_scale": SCALE,
+        "_flashinfer_fp8_q_scale_inv": 3 / SCALE,
         "n_local_heads": HEADS,
         "padded_heads": HEADS,
         "head_dim": 512,
@@ -215,18 +236,57 @@ def test_no_heads_ask_for_the_row_alone(q_norm, ours, theirs):
     assert (ours, theirs) == ONE_OF_OURS
 
 
-@pytest.mark.parametrize(
-    ("kernel", "width", "storage", "attributes"),
-    [
-        pytest.param(QUANT_INSERT, 584, BYTES, {"model": v4}, id="V4's norm of Q"),
-        pytest.param(BF16_INSERT, 512, BF16, {"model": v4}, id="V4's norm of Q, with plain rows"),
-        pytest.param(QUANT_INSERT, 584, BYTES, {"padded_heads": 64}, id="padded heads"),
-        pytest.param(QUANT_INSERT, 584, BYTES, {"kv_mxfp8": True}, id="MXFP8 in pages that would fit V4's rows"),
-    ],
-)
-def test_other_forms_of_v4_are_left_to_vllm(kernel, width, storage, attributes, ours, theirs):
-    v4_prologue(*v4_arguments(width, storage), **attributes)
-    assert (ours, theirs) == ({}, {kernel: 1})
+def unit_rms(q):
+    """Heads whose norm multiplies by exactly 1/4, if nothing is added to their mean square."""
+    return 4 * q.sign().where(q != 0, 1)
+
+
+@pytest.mark.parametrize(("model", "width"), [(v4, 584), (v41, 584), (v41, 528)], ids=["V4", "V4.1", "V4.1 in MXFP8"])
+def test_padded_heads(model, width, ours, theirs):
+    q, *others = v4_arguments(width)
+    options = {"heads": 64, "eps": 0.0, "page_size": PAGE_SIZE, "q_norm": model is v4, "mxfp8": width == 528}
+    prologue = partial(v4_prologue, model=model, padded_heads=64, kv_mxfp8=width == 528, eps=0.0)
+    assert_does_as(partial(mla_stand_ins.v4_quant_insert, **options), prologue, unit_rms(q), *others)
+    assert (ours, theirs) == ONE_OF_OURS
+
+
+def test_v4_with_plain_rows_normalizes_q_in_place(ours, theirs):
+    q, *others = v4_arguments(512, BF16)
+    stand_in = partial(mla_stand_ins.v4_bf16_insert, eps=48.0, page_size=PAGE_SIZE)
+    assert_does_as(stand_in, partial(v4_prologue, model=v4, eps=48.0), unit_rms(q), *others)
+    assert (ours, theirs) == ONE_OF_OURS
+
+
+@pytest.mark.parametrize("model", [v4, v41], ids=["V4", "V4.1"])
+def test_q_and_rows_in_fp8(model, ours, theirs):
+    def stand_in(q, kv, *places):
+        out = torch.empty_like(q, dtype=FP8)
+        mla_stand_ins.v4_fp8_insert(q, kv, out, *places, SCALE, 3 / SCALE, 0.0, PAGE_SIZE, model is v4)
+        return out
+
+    q, *others = v4_arguments(512, FP8)
+    assert_does_as(stand_in, partial(v4_prologue, model=model, eps=0.0), unit_rms(q), *others)
+    assert (ours, theirs) == ONE_OF_OURS
+
+
+@pytest.mark.parametrize("ratio", [1, 2])
+@pytest.mark.parametrize(("width", "storage"), [(584, BYTES), (528, BYTES), (288, BYTES), (512, BF16), (512, FP8)])
+def test_the_compressed_rows_of_v41(width, storage, ratio, ours):
+    _, kv, cache, slots, _, table = v4_arguments(width, storage, count=4)
+    arguments = kv, POSITIONS, table, cache, slots, ratio, SCALE
+    assert_does_as(mla_stand_ins.rope_quant_insert, deepseek_v4.rope_quant_insert, *arguments)
+    assert ours == {"latent": 1}
+
+
+@pytest.mark.parametrize(("group", "packed"), [(128, False), (128, True), (32, True)])
+def test_the_outputs_inverse_rope(group, packed, ours):
+    arguments = values(64, 512)[:, :HEADS], POSITIONS, inputs.table(), 2, HEADS // 2
+    options = {"quant_group_size": group, "tma_aligned_scales": packed}
+    results = (each.fused_inv_rope_fp8_quant(*arguments, **options) for each in (deepseek_v4, mla_stand_ins))
+    for actual, expected in zip(*results, strict=True):
+        assert (actual.shape, actual.stride()) == (expected.shape, expected.stride())
+        assert_same_bits(actual, expected)
+    assert ours == {"tail": 1}
 
 
 @pytest.mark.parametrize(("q_turns", "in_chunks"), [(False, False), (True, True)])
