@@ -113,7 +113,8 @@ def _measure(workload: Workload, tokens: int, blocks: int) -> dict[str, Any]:
     sets = [workload.buffers(tokens, "cuda") for _ in range(launches)]
     calls: dict[str, Sequence[Work]] = {name: [bind(buffers) for buffers in sets] for name, bind in providers.items()}
     # Eager PyTorch is many kernels a call and never near the best, so a shorter graph serves.
-    calls[EAGER] = calls[EAGER][: max(1, launches // 10)]
+    if EAGER in calls:
+        calls[EAGER] = calls[EAGER][: max(1, launches // 10)]
     first = {name: bound[0] for name, bound in calls.items()}
     calls |= _limits(size, launches)
     # Inductor's loads pin their lines in L2, even through a flush. On shared buffers the next provider would gain.

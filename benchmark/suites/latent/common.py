@@ -116,7 +116,7 @@ class Latent(Workload):
     def agrees(self, outputs: Sequence[Tensor], expected: Sequence[Tensor], buffers: Buffers) -> bool:
         """A peer's scale or rounding may differ a little, so each token must be close as a whole."""
         (cache, *q), (wanted_cache, *wanted_q) = outputs, expected
-        pairs = [(self._read(cache, buffers.slots), self._read(wanted_cache, buffers.slots))]
+        pairs = [(self.read(cache, buffers.slots), self.read(wanted_cache, buffers.slots))]
         pairs += [(a.flatten(1).float(), b.flatten(1).float()) for a, b in zip(q, wanted_q, strict=True)]
         bound = 2**-4 if self.cache_format else 2**-6
         return all(bool(((a - b).norm(dim=1) < bound * b.norm(dim=1)).all()) for a, b in pairs)
@@ -136,7 +136,7 @@ class Latent(Workload):
         data = torch.cat([part.view(torch.uint8) for part in (codes, scales, k_pe)], dim=1)
         pages.flatten(1)[page[:, None], self._packed_columns(row)] = data
 
-    def _read(self, pages: Tensor, slots: Tensor) -> Tensor:
+    def read(self, pages: Tensor, slots: Tensor) -> Tensor:
         page, row = slots // PAGE_SIZE, slots % PAGE_SIZE
         if self.cache_format not in GROUPS:
             return pages.view(torch.uint8)[page, row].view(pages.dtype).float()

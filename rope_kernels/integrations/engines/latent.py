@@ -70,7 +70,7 @@ def cache_latent(
         slots=slots,
         q_nope=q_nope,
         q_scale=q_scale,
-        **tensors,  # type: ignore[arg-type]
+        **tensors,
     )
 
 

@@ -10,7 +10,7 @@ from rope_kernels.integrations.engines.releases import resolve
 from rope_kernels.integrations.sglang.releases import RELEASES
 
 # Each is a module of this package, with a `HOOKS`.
-PARTS = ("prologue", "projections", "norms", "mrope", "vision", "quantizers", "mla_cache", "deepseek_v4")
+PARTS = ("prologue", "projections", "norms", "mrope", "vision", "quantizers", "mla", "mla_cache", "deepseek_v4")
 
 
 def _wrap(target: str, hook: Hook) -> Callable[[], None]:

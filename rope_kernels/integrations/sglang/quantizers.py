@@ -1,4 +1,4 @@
-"""SiLU fused with the FP8 quantizer, which `DenseSiluAndMulQuant` and DeepGEMM's masked experts call."""
+"""SiLU and SiTU fused with the FP8 quantizer, which `DenseSiluAndMulQuant` and DeepGEMM's masked experts call."""
 
 from collections.abc import Callable
 from functools import cache
@@ -41,6 +41,27 @@ def silu_and_mul_quant(
     return codes, scales
 
 
+def situ_and_mul_masked_post_quant(
+    input: Tensor,
+    output: Tensor,
+    output_scale: Tensor,
+    quant_group_size: int,
+    masked_m: Tensor,
+    beta: float,
+    linear_beta: float,
+    scale_ue8m0: bool = False,
+    topk: int = 8,
+    transposed: bool = False,
+    swizzle: bool = False,
+) -> None:
+    """Kimi K3's experts. `topk` only bounds SGLang's grid."""
+    if swizzle:
+        raise Unsupported("gate and up must be the two halves of a row")
+    quantize = _fp8(quant_group_size, power_of_two=scale_ue8m0, layout="packed" if transposed else "rows")
+    scales, betas = output_scale.mT if transposed else output_scale, {"beta": beta, "linear_beta": linear_beta}
+    activate_quantized("situ_and_mul", quantize, input, output, scales, counts=masked_m, **betas)  # type: ignore[arg-type]
+
+
 _fused = Swap(silu_and_mul_quant, when=get_is_capture_mode)
 
 
@@ -50,4 +71,11 @@ def _quantize(theirs: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 _MODULE = "sglang.kernels.ops.quantization.per_token_group_quant"
-HOOKS = HookSet({f"{_MODULE}.per_token_group_quant": _quantize}, relies_on=[f"{_MODULE}._allocate_outputs"])
+_SITU = "sglang.kernels.ops.moe.kimi_k3_situ_and_mul_quant.situ_and_mul_masked_post_quant"
+HOOKS = HookSet(
+    {
+        f"{_MODULE}.per_token_group_quant": _quantize,
+        _SITU: Swap(situ_and_mul_masked_post_quant, when=get_is_capture_mode),
+    },
+    relies_on=[f"{_MODULE}._allocate_outputs"],
+)

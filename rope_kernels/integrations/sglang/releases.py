@@ -4,6 +4,20 @@ from rope_kernels.integrations.engines.releases import Releases
 
 _KERNELS, _LAYERS, MODELS = "sglang.kernels.ops", "sglang.srt.layers", "sglang.srt.models"
 
+# The MLA layers that are served, and the methods in which their rows reach attention through a norm and RoPE alone.
+MLA_LAYERS = ("DeepseekV2AttentionMLA", "KimiK3MLAAttention")
+MLA_MIXIN = f"{MODELS}.deepseek_common.attention_forward_methods.forward_mla.DeepseekMLAForwardMixin"
+MLA_METHODS = {
+    "forward_absorb_prepare": "e60b8c22",
+    "forward_absorb_core": "1af9f715",
+    "prepare_mla_qkv": "ebdde4ca",
+    "_absorb_q": "c42c831e",
+}
+# At decode these backends write a row at the batch's slots, or not at all if it is there. So do these pools.
+MLA_BACKENDS = ("dsa", "fa3", "flashinfer", "triton")
+MLA_POOLS = ("MLATokenToKVPool", "DSATokenToKVPool", "HybridLinearKVPool")
+MLA_POOL = "sglang.srt.mem_cache.memory_pool.MLATokenToKVPool"
+
 RELEASES = Releases(
     "sglang",
     tested=("1.0.1",),
@@ -14,6 +28,7 @@ RELEASES = Releases(
         f"{_KERNELS}.attention.set_mla_kv_concat_q.set_mla_kv_concat_q_fp8": "a2ba4335",
         f"{_KERNELS}.attention.vision_rope.apply_fused_qk_complex_rope": "d4feb555",
         f"{_KERNELS}.attention.vision_rope.apply_fused_qk_complex_rope_inplace": "a3ca6be2",
+        f"{_KERNELS}.moe.kimi_k3_situ_and_mul_quant.situ_and_mul_masked_post_quant": "cb1d679c",
         f"{_KERNELS}.quantization.per_token_group_quant.per_token_group_quant": "11a73300",
         f"{_KERNELS}.quantization.per_token_group_quant._allocate_outputs": "c4f78c5b",
         f"{_LAYERS}.attention.fused_set_kv_buffer.enable_fused_set_kv_buffer": "4bfc5223",
@@ -22,6 +37,8 @@ RELEASES = Releases(
         f"{_LAYERS}.radix_attention.RadixAttention.forward": "d1ef55a4",
         f"{_LAYERS}.rotary_embedding.mrope.MRotaryEmbedding.forward_triton": "3e0c20fd",
         "sglang.srt.mem_cache.memory_pool.MHATokenToKVPool.set_kv_buffer": "43b68a16",
+        f"{MLA_POOL}._write_mla_kv_buffer": "d1a6f8b3",
+        **{f"{MLA_MIXIN}.{method}": known for method, known in MLA_METHODS.items()},
         # The layers in which Q, K and V go from their projection through a norm and RoPE to attention, and nowhere
         # else. They branch on the batch, so no trial run could show as much.
         f"{MODELS}.afmoe.AfmoeAttention": "8b0bfee0",

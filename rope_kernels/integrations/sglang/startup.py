@@ -20,6 +20,10 @@ if not is_cuda():
 
 def _fusers(device: torch.device) -> Iterator[Fuser]:
     """The fusers of the installed parts. Each is imported late, as a part that failed may not import."""
+    if "mla" in plugin.installed:
+        from rope_kernels.integrations.sglang import mla
+
+        yield Fuser(mla.is_mla_layer, partial(mla.FusedLatentAttention, device))
     if "prologue" in plugin.installed:
         from rope_kernels.integrations.sglang import attention
 

@@ -330,7 +330,7 @@ class LatentRoPEForward(TextRotaryForward):
             reciprocal_q_scale=self._reciprocal_q_scale,
             reciprocal_cache_scale=self._reciprocal_cache_scale,
             compress_ratio=self._compress_ratio,
-            indexer=indexer and replace(indexer._spec(access, False), angles=self._angles),
+            indexer=replace(indexer._spec(access, False), angles=self._angles) if indexer else None,
         )
 
     @property

@@ -32,6 +32,17 @@ def test_a_dense_mlp_at_decode(ours, theirs):
     assert_quantized(PACKED, codes, scales, rk.silu_and_mul(x))
 
 
+@pytest.mark.parametrize("fmt", [rk.FP8(), PACKED], ids=["rows", "packed"])
+def test_kimi_k3s_masked_experts(fmt, monkeypatch, ours):
+    monkeypatch.setattr(deep_gemm.deep_gemm_wrapper, "DEEPGEMM_SCALE_UE8M0", fmt.power_of_two)
+    x, counts = 9 * torch.randn(3, 6, 1024), [4, 0, 6]
+    codes, scales = deep_gemm._varlen_deep_gemm_situ_mul_quant(x, torch.tensor(counts).int(), 128, 2, 4.0, 25.0)
+    assert ours == {"activation": 1}
+    for expert in (0, 2):
+        live = expert, slice(counts[expert])
+        assert_quantized(fmt, codes[live], scales[live], rk.situ_and_mul(x[live], beta=4.0, linear_beta=25.0))
+
+
 @pytest.mark.parametrize("fmt", [COLUMNS, PACKED], ids=["columns", "packed"])
 def test_deepgemms_masked_experts(fmt, monkeypatch, ours, theirs):
     monkeypatch.setattr(deep_gemm.deep_gemm_wrapper, "DEEPGEMM_SCALE_UE8M0", fmt.power_of_two)

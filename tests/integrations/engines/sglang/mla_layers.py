@@ -1,0 +1,114 @@
+"""The real attention layers of SGLang's MLA models, built as a model is, and run for one decode step over a pool.
+
+The pool's kernels and the indexer are stood in for, and so is attention, which reads Q and the pool.
+"""
+
+import pkgutil
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from transformers import PreTrainedConfig
+
+from tests.integrations.engines import latent_caches, models
+from tests.integrations.engines.sglang import engine, layers, stand_ins
+
+# isort: split
+from sglang.srt.layers.rotary_embedding import rope_variant
+from sglang.srt.mem_cache import memory_pool
+from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
+from sglang.srt.models import deepseek_v2
+from sglang.srt.models.deepseek_common.attention_forward_methods import forward_mla
+
+HEADS = 4
+_SHAPE = {
+    "hidden_size": models.HIDDEN, "num_heads": HEADS, "num_attention_heads": HEADS, "q_lora_rank": 128,
+    "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "rms_norm_eps": 1e-3,
+    "max_position_embeddings": models.POSITIONS, "layer_id": 0, "layer_idx": 0, "num_hidden_layers": 2,
+}  # fmt: skip
+_SPARSE = {"index_topk": 16, "index_n_heads": 8, "index_head_dim": 128}
+_YARN = {"rope_type": "deepseek_yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+_LAYER = "deepseek_v2:DeepseekV2AttentionMLA"
+# Each model's layer under `sglang.srt.models`, its architecture, its backend on an H100, and its other settings.
+MODELS = {
+    "DeepSeek V3.2": (_LAYER, "DeepseekV32ForCausalLM", "dsa", _SPARSE | {"rope_scaling": _YARN}),
+    "GLM-5": (_LAYER, "GlmMoeDsaForCausalLM", "dsa", _SPARSE | {"qk_nope_head_dim": 192}),
+    "GLM-5 Next": (_LAYER, "Glm5NextForCausalLM", "dsa", _SPARSE | {"qk_rope_head_dim": 0, "skip_rope": True}),
+    "Kimi K3": ("kimi_k3:KimiK3MLAAttention", "KimiK3ForConditionalGeneration", "fa3", {}),
+}
+
+
+def construct(model, alter=None):
+    """A layer that the plugin has not seen. Its weights are the same every time."""
+    name, architecture, backend, settings = MODELS[model]
+    settings, config = _SHAPE | settings, PreTrainedConfig()
+    vars(config).update(settings, architectures=[architecture])
+    with (
+        mock.patch.object(deepseek_v2, "dsa_indexer_cls", return_value=_Indexer),
+        mock.patch.object(rope_variant, "get_device", return_value="cpu"),
+    ):
+        layer = models.construct(pkgutil.resolve_name(f"sglang.srt.models.{name}"), **settings, config=config)
+    torch.manual_seed(0)
+    models.randomize(layer)
+    by_head = layer.kv_b_proj.weight.unflatten(0, (HEADS, -1))
+    layer.w_kc, layer.w_vc = by_head[:, : layer.qk_nope_head_dim], by_head[:, layer.qk_nope_head_dim :].mT
+    layer.current_attention_backend = backend
+    if alter:
+        alter(layer)
+    return layer
+
+
+def make_pool(layer, dtype=torch.bfloat16, packed=False):
+    rotary_dim = layer.qk_rope_head_dim
+    options = {"use_dsa": True, "override_kv_cache_dim": 528 + 2 * rotary_dim} if packed else {}
+    return memory_pool.MLATokenToKVPool(engine.SLOTS, 1, dtype, 512, rotary_dim, 1, "cpu", False, **options)
+
+
+def run(layer, pool, mode=engine.ForwardMode.DECODE):
+    """Returns the Q that attention got, the pool's rows as it found them, and the layer's output."""
+    x, backend = layers.hidden_states(), _Backend(pool)
+    inputs = mock.Mock(fetch_qkv_latent=lambda: layer.fused_qkv_a_proj_with_mqa(x)[0])
+    with (
+        engine.step(pool, SimpleNamespace(slots=()), layers.SLOTS, mode) as batch,
+        forward_context(ForwardContext(backend)),
+        mock.patch.object(forward_mla, "get_attn_tp_context", return_value=inputs),
+        mock.patch.multiple(memory_pool, **_POOL_KERNELS),
+    ):
+        output = layer.forward_absorb_core(*layer.forward_absorb_prepare(layers.POSITIONS, x, batch, None))
+    return *backend.seen, output[0] if isinstance(output, tuple) else output
+
+
+class _Indexer(torch.nn.Module):
+    def __init__(self, **_):
+        super().__init__()
+
+    def forward(self, x, **_):
+        return torch.zeros(len(x), 16, dtype=torch.int32)
+
+
+class _Backend:
+    def __init__(self, pool):
+        self.token_to_kv_pool, self.kv_cache_dtype = pool, pool.dtype
+
+    def forward(self, q, k, v, layer, batch, save_kv_cache, q_rope=None, k_rope=None, **_):
+        if save_kv_cache:
+            cache = self.token_to_kv_pool.layer_router.layer(layer.layer_id)
+            cache.store_mla(layer, memory_pool.KVWriteLoc.for_layer(batch, layer), k, k_rope)
+        self.seen = torch.cat([q, q_rope], dim=2), self.token_to_kv_pool.kv_buffer[0].clone()
+        return q.flatten(1)
+
+
+def _scatter(rows, slots, *parts):
+    stand_ins.launches["set_mla_kv_buffer"] += 1
+    rows[slots[slots != 0]] = torch.cat(parts, dim=2)[slots != 0]
+
+
+def _quantize(latent, k_pe, scale_ue8m0):
+    """With scales that are powers of two, whichever the pool asks for."""
+    stand_ins.launches["quantize_k_cache"] += 1
+    rows = torch.zeros(len(latent), 1, 528 + 2 * k_pe.shape[2], dtype=torch.uint8)
+    latent_caches.write_v32(rows, torch.arange(len(rows)), torch.cat([latent, k_pe], dim=2)[:, 0])
+    return rows.tensor_split([528], dim=2)
+
+
+_POOL_KERNELS = {"set_mla_kv_buffer_dcp_sharded_triton": _scatter, "quantize_k_cache_separate": _quantize}
