@@ -50,7 +50,7 @@ MODELS = {
     "Qwen3-14B": _dense("Qwen3", 40, 5120, 17408, 40, 8, **_QWEN),
     "Qwen3-30B-A3B": _dense("Qwen3Moe", 48, 2048, 6144, 32, 4, **_QWEN, **_EXPERTS) | {"model_type": "qwen3_moe"},
 }
-# A router that is sure of itself. With flat scores, a last bit that swaps its last expert would swamp every other error.
+# For a router that is sure of itself. With flat scores, a last bit that swaps an expert would swamp every other error.
 ROUTER_GAIN = 4
 # As the engine quantizes them by default, or in blocks.
 FP8_WEIGHTS = ("fp8", "block8")

@@ -81,7 +81,8 @@ class FusedLayer:
         return self.current_function()(layer, *args, **kwargs)
 
     def current_function(self) -> Callable[..., Any]:
-        return getattr(type(self.layer), self.method) if self._theirs is None else self.function
+        function: Callable[..., Any] = getattr(type(self.layer), self.method) if self._theirs is None else self.function
+        return function
 
     def codes_of(self, x: Any) -> Tensor | None:
         """The codes of an input that the engine has quantized, or None if our variants cannot take it."""

@@ -111,7 +111,8 @@ def _check_layer(device: torch.device, layer: Any) -> None:
         raise Unsupported("it has no K and V of its own")
     if name in GATED and not layer.attn_output_gate:
         raise Unsupported("its Q has no gate, and so takes another path")
-    attn, rope = layer.attn, getattr(layer, "rotary_emb", None)
+    attn: Any = layer.attn
+    rope: Any = getattr(layer, "rotary_emb", None)
     if not inherits(attn, RadixAttention, "forward") or attn.rope_output_dtype or attn.v_head_dim > attn.head_dim:
         raise Unsupported("it has no plain attention")
     text = inherits(rope, RotaryEmbedding, "forward", "forward_cuda")

@@ -68,8 +68,10 @@ class Steps:
 class FusedAttention(FusedLayer):
     def codes_of(self, x: Any) -> Tensor | None:
         """A variant either calls the QKV projection as it is, or has a GEMM for FP8 codes."""
-        prologue = self.layer.attn.rope_kernels_prologue  # type: ignore[union-attr]
-        is_taken = linears.has_fp8_codes(x) or (isinstance(x, QuantizedActivation) and prologue.gemm is None)
+        attn: Any = self.layer.attn
+        is_taken = linears.has_fp8_codes(x) or (
+            isinstance(x, QuantizedActivation) and not attn.rope_kernels_prologue.gemm
+        )
         return x.data if is_taken and not is_compiling() else None
 
 
@@ -237,10 +239,10 @@ def _variant(
     is_normed, is_rotated, _ = _dry_run(layer, steps, rotation, qkv_name)
     stand_ins, qkv_proj = dict(steps.stand_ins), getattr(layer, qkv_name) if qkv_name and max_tokens else None
     if qkv_name:
-        called = partial(_call_projection, layer, qkv_name, sum(_widths(layer.attn, steps)))
-        stand_ins[qkv_name] = LayerProxy(getattr(layer, qkv_name), {"forward": called})
-    if qkv_name and max_tokens:
-        stand_ins[qkv_name] = linears.deferring(qkv_proj)
+        called = {"forward": partial(_call_projection, layer, qkv_name, sum(_widths(layer.attn, steps)))}
+        stand_ins[qkv_name] = (
+            linears.deferring(qkv_proj) if max_tokens else LayerProxy(getattr(layer, qkv_name), called)
+        )
     stand_ins["attn"] = LayerProxy(layer.attn, {"forward": partial(_attend, layer.attn, steps, qkv_proj, max_tokens)})
     description = describe(is_normed, is_rotated, max_tokens, unprojected)
     return Variant(layer, stand_ins, description, still_called=None if max_tokens else qkv_name)

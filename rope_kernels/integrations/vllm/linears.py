@@ -26,7 +26,7 @@ from rope_kernels.integrations.engines.projections import ENCODER_NAMES, Project
 from rope_kernels.integrations.engines.proxy import LayerProxy
 from rope_kernels.integrations.vllm import fp8, plugin
 from rope_kernels.integrations.vllm.compile_ranges import FEW_TOKENS, GRAPHS, PREFILLS, fuses_communication, our_pass
-from rope_kernels.integrations.vllm.releases import PLAIN_GEMMS
+from rope_kernels.integrations.vllm.releases import OWN_GEMMS, PLAIN_GEMMS
 
 
 def reach(config: Any, layer: Any, gemm: Gemm) -> int | None:
@@ -64,7 +64,9 @@ def find_gemm(config: Any, layer: Any) -> Gemm:
         if config.compilation_config.mode != CompilationMode.NONE and not our_pass(config):
             raise Unsupported("without our pass, its quantizer would not be joined to the norm")
         return gemm
-    if getattr(method._gemm_impl, "__name__", None) not in PLAIN_GEMMS or getattr(layer, "use_skinny_gemm", False):
+    if getattr(method._gemm_impl, "__name__", None) not in PLAIN_GEMMS or any(
+        getattr(layer, flag, False) for flag in OWN_GEMMS
+    ):
         raise Unsupported("vLLM has a GEMM of its own for it")
     return plain_gemm(layer, device)
 

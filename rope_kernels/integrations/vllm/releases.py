@@ -83,5 +83,7 @@ FP8_KERNELS = {
 }
 # These do nothing but call the layer's `scheme`. Another may transform the input first.
 SCHEME_METHODS = ("CompressedTensorsLinearMethod", "QuarkLinearMethod")
+# A linear layer that sets one of these, as a router may, seldom or never calls its `quant_method`.
+OWN_GEMMS = ("use_skinny_gemm", "allow_cublas_router_gemm")
 # The values of `UnquantizedLinearMethod._gemm_impl` that come down to `F.linear`.
 PLAIN_GEMMS = ("default_unquantized_gemm", "cuda_unquantized_gemm")

@@ -53,10 +53,10 @@ class TritonAttnBackend:
     """Writes to the pool as SGLang's attention backends do, and attends over one `formulas.Sequence`."""
 
     def __init__(self, pool, sequence, slots):
-        self.token_to_kv_pool, self.sequence, self.slots = pool, sequence, slots
+        self.token_to_kv_pool, self.sequence, self.window_slots = pool, sequence, in_window(slots)
 
     def _window_write_locs(self):
-        return {SWAKVPool.WINDOW_SUB_POOL: in_window(self.slots)}
+        return {SWAKVPool.WINDOW_SUB_POOL: self.window_slots}
 
     def forward(self, q, k, v, layer, batch, save_kv_cache, **_):
         cache, scales = self.token_to_kv_pool.layer_router.layer(layer.layer_id), (layer.k_scale, layer.v_scale)

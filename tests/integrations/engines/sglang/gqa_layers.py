@@ -67,6 +67,11 @@ def construct(name, form=None, **settings):
     return layer
 
 
+def construct_minimax():
+    """A layer of MiniMax M3. It is only looked at, and never run."""
+    return layers.construct("minimax_m3.MiniMaxM3Attention", head_dim=128, rotary_dim=64, use_gemma_norm=True)
+
+
 def run(name, layer, **options):
     positions = layers.AXES.contiguous() if name == "Qwen3.5" else layers.POSITIONS
     # Gemma 4 asks a tensor whether it is on a GPU, and has its own kernel for the norms if so.

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from tests.integrations.engines import formulas, fp8_checkpoints
+from tests.integrations.engines.libraries import stub
 from tests.integrations.engines.vllm import layers, stand_ins
 from tests.support import oracle
 
@@ -64,6 +65,15 @@ def build(config, name, form=None, **settings):
     if form:
         process_weights_after_loading(model, config.model_config, torch.device("cpu"))
     return layers.load(config, model).layer
+
+
+def build_minimax(config):
+    """One of MiniMax M3's sparse layers, which are all but its first few. It is only looked at, and never run."""
+    stub("vllm.transformers_utils.processors.minimax_m3")  # it needs torchvision
+    stub("vllm.models.minimax_m3.nvidia.ops.index_decode_score")  # and this, CuTe DSL
+    sparse = {"index_n_heads": 2, "index_head_dim": 128, "index_topk_blocks": 16, "index_block_size": 128}
+    kind = pkgutil.resolve_name("vllm.models.minimax_m3.nvidia.model:MiniMaxM3SparseAttention")
+    return layers.build(config, kind, head_dim=128, layer_id=0, index_local_blocks=1, **sparse)
 
 
 def _write_joined_cache(k, v, cache, *others):

@@ -14,6 +14,7 @@ from tests.integrations.engines.vllm.test_prologue import with_fp8_scales
 from tests.support.memory import assert_same_bits
 
 # isort: split
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
 from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8StaticTensorSym
 from vllm.model_executor.models.qwen3_next import Qwen3NextAttention
@@ -172,3 +173,12 @@ def test_and_past_its_limit_it_runs_vllms_write(configure, ours, theirs):
     with engine.step(config, formulas.Sequence(torch.arange(17), 17), torch.arange(17)):
         assert layer(torch.randn(17, models.HIDDEN)).any()
     assert (ours, theirs) == ({}, {"reshape_and_cache_flash": 1})
+
+
+@pytest.mark.usefixtures("projections")
+@pytest.mark.parametrize("out_dtype", [None, torch.float32])
+def test_a_router_is_a_projection_unless_it_has_its_own_gemm(out_dtype, configure):
+    config = configure()
+    layers.load(config, models.randomize(torch.nn.ModuleDict({"gate": GateLinear(256, 64, out_dtype=out_dtype)})))
+    assert report().left == ({"gate": "vLLM has a GEMM of its own for it"} if out_dtype else {})
+    assert ("gate" in report().fused) == (not out_dtype)
