@@ -43,13 +43,7 @@ def rotary_dim(layer: Layer) -> int:
     config = layer.config
     if _caches_whole_head(layer) and (head_dim := config.get(count, "head_dim")):
         return geometry.rotary_dim(layer, head_dim)
-    width = config.require(partial(count, minimum=0), "qk_rope_head_dim", override="rotary_dim")
-    if not width:
-        raise ValueError(
-            f"{config.path('qk_rope_head_dim')} is 0, so the model has no k_pe, which the op needs. "
-            "For a cache whose rows are padded, pass rotary_dim=, and zeros as q_pe and k_pe."
-        )
-    return width
+    return config.require(partial(count, minimum=0), "qk_rope_head_dim", override="rotary_dim")
 
 
 def latent_dim(layer: Layer, rotary_dim: int) -> int:

@@ -164,14 +164,18 @@ def _add_tail(layer: Layer, options: Options) -> None:
 def _add_latent(layer: Layer, options: Options) -> None:
     if layer.has_rope and not layer.rotates and "frequencies" not in options:
         raise layer.nope_error(", and may have no k_pe. Skip the op there.")
-    _fill(options, "num_heads", lambda: geometry.num_heads(layer))
     _fill(options, "rotary_dim", lambda: latent.rotary_dim(layer))
-    rotary_dim = integer("rotary_dim", options["rotary_dim"], minimum=2)
+    rotary_dim = integer("rotary_dim", options["rotary_dim"], minimum=0)
+    # With no q_pe, the op has work for Q only if it is to copy q_nope.
+    _fill(options, "num_heads", lambda: geometry.num_heads(layer) if rotary_dim or options.get("nope_dim") else 0)
     _fill(options, "latent_dim", lambda: latent.latent_dim(layer, rotary_dim))
     _fill(options, "norm", lambda: latent.norm_span(layer))
     if options["norm"] is not None:
         # As vLLM and SGLang do. Most of transformers' MLA classes keep 1e-6 whatever the config says.
         _fill(options, "eps", lambda: layer.config.require(positive, *EPS, override="eps"))
+    if not rotary_dim:
+        options |= {"frequencies": None, "max_positions": None}
+        return
     if layer.has_rope:
         _fill(options, "interleaved", lambda: _assumes_adjacent(layer) or geometry.interleaved(layer))
         _add_axes(layer, options)

@@ -27,10 +27,19 @@ def judge_latent(config, *, prepare=lambda row, weight: (row, weight), **overrid
     return Verdict("right")
 
 
+def _assert_same_latent(op, row, latent):
+    """For a model whose row has no `k_pe`."""
+    cache, weight = torch.zeros(1, *row.shape), norm_weight(row.shape[1:])
+    op.prepare("cpu").execute(None, row, None, q_out=None, weight=weight, cache=cache, slots=torch.arange(len(row)))
+    assert_close("the latent", cache[0], latent)
+
+
 def _assert_same(op, options, sighting, prepare):
     widths = latent_dim, rotary_dim = options["latent_dim"], options["rotary_dim"]
     positions, (q, k, _) = sighting.positions, sighting.qkv
     latent = k[:, 0, :latent_dim] if sighting.latent is None else sighting.latent  # DeepSeek V4's K is the row.
+    if not rotary_dim:
+        return _assert_same_latent(op, sighting.row, latent)
     shapes = q.shape[1], latent.shape[1], sighting.row.shape[1] - latent.shape[1]
     assert shapes == (options["num_heads"], *widths), f"the model has heads and widths {shapes}"
     assert (positions.dim() == 2) == bool(options.get("mrope_section")), f"its positions are {positions.dim()}-D"

@@ -115,6 +115,12 @@ def test_no_norm_needs_no_eps_and_no_table_no_theta():
     assert pick(options, "norm", "eps", "frequencies", "max_positions") == (None,) * 4
 
 
+@pytest.mark.parametrize(("choices", "heads"), [({}, 0), ({"nope_dim": 512}, 128)])
+def test_a_model_with_no_k_pe_has_heads_only_to_copy_q_nope(choices, heads):
+    options = latent(v3(model_type="glm5_next_text", qk_rope_head_dim=0), **choices)
+    assert pick(options, "rotary_dim", "num_heads", "norm", "frequencies") == (0, heads, "latent", None)
+
+
 def test_the_engines_choices_reach_the_op():
     choices = {"num_heads": 16, "nope_dim": 512, "q_format": rk.StaticFP8(), "cache_format": "v3.2"}
     assert latent(v3(), **choices) == latent(v3()) | choices
@@ -126,7 +132,6 @@ def test_the_engines_choices_reach_the_op():
         (PLAIN | {"model_type": "llama"}, r"latent attention \(MLA\), got model_type 'llama'\.", None),
         (v3(model_type="jamba"), "latent attention", None),
         (PLAIN, "latent attention.*and no kv_lora_rank", {"latent_dim": 512, "rotary_dim": 64, "norm": None}),
-        (v3(model_type="glm5_next_text", qk_rope_head_dim=0), "has no k_pe.*rotary_dim=", {"rotary_dim": 64}),
         (v3(model_type="dots3_note"), "k_pe a norm of its own.*norm=None", {"norm": None, "layer_type": FULL}),
         (v3(model_type="mistral_large4"), "learns its frequencies", {"frequencies": None}),
         (v3(no_rope_layers=[0, 0]), "By no_rope_layers, every layer has no RoPE", {"frequencies": None}),

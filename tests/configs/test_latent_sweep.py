@@ -18,7 +18,6 @@ from tests.configs.test_sweep import CHANGED
 MLA_TYPES = [name for name, family in FAMILIES.items() if family.latent or family.layer_scheme == "deepseek_v4"]
 NOT_RIGHT = {
     "dots3_note": ("refused", "k_pe a norm of its own"),
-    "glm5_next": ("refused", "has no k_pe"),
     "longcat_flash": ("warned", "multiplies the normalized latent"),
     "mistral_large4": ("refused", "learns its frequencies"),
 }

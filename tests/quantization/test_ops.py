@@ -6,7 +6,7 @@ import torch
 import rope_kernels as rk
 from tests.support import oracle
 from tests.support.calls import IN_PLACE, OWN_TABLE, Layout
-from tests.support.geometries import COLUMNS, FORMATS, MXFP8, activation, tail
+from tests.support.geometries import COLUMNS, FORMATS, MXFP8, QUANTIZED, activation, tail
 from tests.support.memory import bits
 from tests.support.parameters import over
 from tests.support.quantized_calls import QuantizedActivationCall
@@ -118,6 +118,12 @@ def test_a_users_formula(device):
 @over("fmt", GROUPED)
 def test_tail(fmt, device):
     check_every_tiling(tail(5, 128, quantize=fmt, inverse=True, **OWN_TABLE), 131, device)
+
+
+@over("fmt", {name: FORMATS[name] for name in ("fp8-columns", "mxfp4-rows")})
+def test_a_tail_in_groups_with_the_callers_table(fmt, device):
+    geometry = QUANTIZED["tail-groups"].but(quantize=fmt)
+    check_every_tiling(geometry, 37, device, Layout(gap=16))
 
 
 @over("fmt", {name: FORMATS[name] for name in ("static", "fp8", "mxfp8", "mxfp4-rows", "nvfp4-rows")})
