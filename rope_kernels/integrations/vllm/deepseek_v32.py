@@ -55,6 +55,7 @@ class Row(NamedTuple):
     mla_k_scale: Any = None
     has_indexer: bool = True
     index_rope_interleave: bool = False
+    q_c_out: Tensor | None = None
     kv_c_out: Tensor | None = None
     k_pe_out: Tensor | None = None
     index_k_out: Tensor | None = None
@@ -81,7 +82,8 @@ class Query(NamedTuple):
 
 def normalize_q(row: Row) -> Tensor:
     norm = prepared(rk.NormForward, row.q_c, width=row.q_c.shape[1], eps=row.q_eps)
-    norm.execute(row.q_c, weight=row.q_weight, out=(out := row.q_c.new_empty(row.q_c.shape)))
+    out = row.q_c.new_empty(row.q_c.shape) if row.q_c_out is None else row.q_c_out
+    norm.execute(row.q_c, weight=row.q_weight, out=out)
     return out
 
 
