@@ -9,6 +9,7 @@ nav:
   - engines.md
   - vllm.md
   - sglang.md
+  - models.md
   - deployment.md
   - transformers.md
   - configs.md
