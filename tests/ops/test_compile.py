@@ -9,7 +9,7 @@ import torch
 from elftools.elf.elffile import ELFFile
 
 from tests.support import oracle, quantized_oracle
-from tests.support.geometries import ENGINE_FORMS, INDEXERS, LATENT, NARROW, QUANTIZED, WIDE, activation
+from tests.support.geometries import COMPILED, ENGINE_FORMS, LATENT, MODEL_FORMS, NARROW, QUANTIZED, WIDE, activation
 from tests.support.parameters import over
 
 
@@ -75,11 +75,24 @@ def test_quantizers(geometry, arch):
         assert stack_bytes(artifact.cubin) == 0
 
 
-@over("geometry", LATENT | INDEXERS)
+@over("geometry", {name: each for name, each in LATENT.items() if name not in MODEL_FORMS})
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
 def test_latent_forms(geometry, arch):
     for artifact in geometry.construct().compile(arch):
-        assert re.search(r"\.entry rk_(latent|indexer)_", artifact.ptx)
+        assert ".entry rk_latent_" in artifact.ptx
+        assert ".nc" not in artifact.ptx
+        assert stack_bytes(artifact.cubin) == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "arch"),
+    [
+        *((name, "sm_90a") for name in ("form-v4", "form-kimi-k3", "form-glm-5-next", "form-v4.1-fp4", "indexer-v4")),
+        *((name, "sm_100a") for name in ("form-v3.2-indexer", "form-v4.1", "form-v4.1-fp4")),
+    ],
+)
+def test_the_options_of_one_model(name, arch):
+    for artifact in COMPILED[name].construct().compile(arch):
         assert ".nc" not in artifact.ptx
         assert stack_bytes(artifact.cubin) == 0
 

@@ -186,6 +186,11 @@ def test_a_copy_needs_its_own_prepare(geometry, duplicate, device):
     call.check()
 
 
+def all_options(op):
+    """An option may itself be an op."""
+    return {name: all_options(value) if isinstance(value, rk.Forward) else value for name, value in op.options.items()}
+
+
 @over("geometry", COMPILED | EVERY_OP)
 def test_an_op_describes_itself(geometry):
     op = geometry.construct()
@@ -193,7 +198,7 @@ def test_an_op_describes_itself(geometry):
     for name, value in geometry.options.items():
         assert op.options[name] == (tuple(value) if isinstance(value, list) else value), name
     for same in (type(op)(**op.options), eval(repr(op), vars(rk) | {"torch": torch})):
-        assert (same.options, same._spec(16, False)) == (op.options, op._spec(16, False))
+        assert (all_options(same), same._spec(16, False)) == (all_options(op), op._spec(16, False))
     with pytest.raises(TypeError):
         op.options["pdl"] = False
 

@@ -38,6 +38,8 @@ def test_each_tensor_reaches_the_kernel_under_its_own_name(geometry, launches):
     call = geometry.call(5, "cpu")
     call.execute()
     roles = ROLES | ({"x": "q", "out": "q_out"} if geometry.kind is rk.TailRoPEForward else {})
+    if geometry.kind is rk.IndexerRoPEForward:
+        roles |= {name: f"index_{name}" for name in call.arguments if name != "positions"}
     for name, tensor in call.arguments.items():
         assert getattr(launches[0], roles.get(name, name)).address == tensor.data_ptr(), name
 

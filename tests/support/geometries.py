@@ -127,7 +127,7 @@ EVERY_OP = {
     "latent": latent(3, latent_dim=64, nope_dim=32, cache_format=FORMATS["static"]),
     "latent-v4": latent(3, latent_dim=448, norm="row", cache_format="v4", **OWN_TABLE),
     "latent-sparse": latent(2, norm="latent", indexer=indexer(3, cache_scales="fp32", topk=8).construct()),
-    "indexer": indexer(3, cache_scales="fp32", topk=8, **OWN_TABLE),
+    "indexer": indexer(3, interleaved=True, cache_scales="fp32", topk=8, **OWN_TABLE),
 }
 
 FP8 = torch.float8_e4m3fn
