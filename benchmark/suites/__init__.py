@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from benchmark.suites import activation, fused, latent, models, norm, quantized, rope, tail, vision
+from benchmark.suites import activation, fused, latent, mla, models, norm, quantized, rope, tail, vision
 from benchmark.workload import HUGE, Workload
 
 
@@ -34,5 +34,5 @@ SUITES = {
     "latent": Suite("MLA prologue", latent.WORKLOADS, "Q in place, norm, v3.2, 16 heads"),
     "norm": Suite("Residual norm", norm.WORKLOADS, "Add and norm, 4096"),
 }
-# It runs only when it is named, and its results are in the table of docs/models.md.
-BY_MODEL = {"models": Suite("By model", models.WORKLOADS, "")}
+# Each runs only when it is named, and its results are in the table of docs/models.md.
+BY_MODEL = {"models": Suite("By model", models.WORKLOADS, ""), "mla": Suite("MLA hooks", mla.WORKLOADS, "")}

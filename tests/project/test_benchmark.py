@@ -10,7 +10,7 @@ import torch
 
 from benchmark import __main__ as command
 from benchmark import groups, host, measure, plots, report, results, timing
-from benchmark.suites import SUITES, models, norm
+from benchmark.suites import SUITES, mla, models, norm
 from benchmark.workload import COPY, EAGER, EMPTY, OURS
 from tests.support.processes import run_python
 
@@ -19,7 +19,7 @@ H100 = ["vllm-h100", "vllm-h100-others", "sglang-h100"]
 
 
 @pytest.mark.parametrize(
-    "workload", [*WORKLOADS, *norm.WORKLOADS, *models.WORKLOADS], ids=lambda workload: workload.label
+    "workload", [*WORKLOADS, *norm.WORKLOADS, *models.WORKLOADS, *mla.WORKLOADS], ids=lambda workload: workload.label
 )
 def test_ours_does_the_formulas_job(workload):
     valid, left_out = measure.valid_providers(workload, {OURS: workload.ours, EAGER: workload.eager}, 4, "cpu")

@@ -8,7 +8,7 @@ from benchmark.suites.mla.vllm import KimiDecode, RowAlone, SparsePrologue
 STATIC = rk.StaticFP8()
 
 WORKLOADS = [
-    SparsePrologue(label="vLLM V3.2, 16 heads", heads=16, quick=True),
+    SparsePrologue(label="vLLM V3.2, 16 heads", heads=16),
     SparsePrologue(label="vLLM V3.2, v3.2 rows, 16 heads", heads=16, cache_format="v3.2"),
     SparsePrologue(label="vLLM V3.2, v3.2 rows, 128 heads", heads=128, cache_format="v3.2"),
     SparsePrologue(label="vLLM V3.2, FP8 Q and rows, 16 heads", heads=16, cache_format=STATIC),
