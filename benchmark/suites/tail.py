@@ -161,8 +161,8 @@ def angle_table(name: str, device: str) -> Any:
 
 
 @cache
-def complex_table(name: str) -> Tensor:
-    return torch.complex(*angle_table(name, "cuda").chunk(2, dim=1))
+def complex_table(name: str, device: str = "cuda") -> Tensor:
+    return torch.complex(*angle_table(name, device).chunk(2, dim=1))
 
 
 @cache

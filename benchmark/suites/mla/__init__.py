@@ -1,7 +1,7 @@
 """The plugins' hooks for MLA models, each beside the engine's kernels that it replaces, on the same arguments."""
 
 import rope_kernels as rk
-from benchmark.suites.mla.sglang import MaskedSitu, Prologue
+from benchmark.suites.mla.sglang import MaskedSitu, Prologue, V4QueryAndRow
 from benchmark.suites.mla.v4 import CompressedRow, IndexerQuery, Output, V4Prologue
 from benchmark.suites.mla.vllm import KimiDecode, RowAlone, SparsePrologue
 
@@ -28,6 +28,8 @@ WORKLOADS = [
     KimiDecode(label="vLLM Kimi K3, FP8 Q and rows, 12 heads", heads=12, cache_format=STATIC),
     Prologue(label="SGLang V3.2, 16 heads", heads=16),
     Prologue(label="SGLang V3.2, v3.2 rows, 16 heads", heads=16, cache_format="v3.2"),
+    V4QueryAndRow(label="SGLang V4, 64 heads", heads=64),
+    V4QueryAndRow(label="SGLang V4.1, 8 heads", heads=8, q_eps=None),
     Prologue(label="SGLang Kimi K3"),
     MaskedSitu(label="SGLang Kimi K3, masked SiTU to FP8, 8x512x3072"),
 ]

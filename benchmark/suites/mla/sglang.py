@@ -1,6 +1,7 @@
 """SGLang's MLA models. Its hooks import the engine, so these make the hooks' calls of our ops themselves."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,12 +11,13 @@ import rope_kernels as rk
 from benchmark import peers
 from benchmark.suites.activation import FORMULAS
 from benchmark.suites.fused import EPS
-from benchmark.suites.latent.common import PAGE_SIZE, projected_q_pe
+from benchmark.suites.latent.common import PAGE_SIZE, TABLE, projected_q_pe
 from benchmark.suites.mla.common import Hook, norm_weight, normed, turned
-from benchmark.suites.tail import TAIL
+from benchmark.suites.mla.v4 import PADDED_HEADS
+from benchmark.suites.tail import TAIL, complex_table
 from benchmark.workload import DTYPE, Buffers, Call, Provider, random, returning
 from rope_kernels.integrations.engines.calls import activate_quantized
-from rope_kernels.integrations.engines.latent import cache_latent
+from rope_kernels.integrations.engines.latent import cache_latent, v4_parts, v4_query
 
 
 class Prologue(Hook):
@@ -62,6 +64,49 @@ class Prologue(Hook):
 
     def decoded(self, outputs: Sequence[Tensor], b: Buffers) -> Sequence[Tensor]:
         return [self.rows(outputs[0], b.slots), outputs[1]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class V4QueryAndRow(Hook):
+    """Q goes to the first heads of a padded buffer."""
+
+    q_eps: float | None = EPS
+    cache_format: Any = "v4"
+
+    def buffers(self, tokens: int, device: str) -> Buffers:
+        b = self.step(tokens, 512, device)
+        b.x, b.q = random(tokens, 1536, device=device)[:, -512:], random(tokens, self.heads, 512, device=device)
+        b.q_out, b.weight = b.q.new_zeros(tokens, PADDED_HEADS, 512)[:, : self.heads], norm_weight(512, device)
+        b.narrow_slots, b.angles = b.slots.int(), complex_table(TABLE, device)
+        return b
+
+    def bytes_a_token(self) -> int:
+        return self.row_bytes(512) + 4 * 512 * self.heads
+
+    def ours(self, buffers: Buffers) -> Call:
+        b, more = buffers, v4_query(buffers.q, buffers.q_out, self.q_eps)
+        more["options"] |= {"norm": "row", "eps": EPS}
+        more |= {"positions": b.positions, "table": b.angles, "weight": b.weight}
+        return returning([b.q_out, b.cache], cache_latent, *v4_parts(b.x), b.cache, b.narrow_slots, "v4", **more)
+
+    def peers(self) -> dict[str, Provider]:
+        return {"SGLang": self.sglang}
+
+    def sglang(self, b: Buffers) -> Call:
+        kernels, turning = peers.sglang("attention.dsv4.norm_rope"), (b.angles, b.positions)
+
+        def call() -> Sequence[Tensor]:
+            kernels.fused_q_norm_rope(b.q, b.q_out, self.q_eps, *turning)
+            kernels.fused_k_norm_rope_flashmla(b.x, b.weight, EPS, *turning, b.narrow_slots, b.cache._base, PAGE_SIZE)
+            return b.q_out, b.cache
+
+        return call
+
+    def exact(self, b: Buffers) -> Sequence[Tensor]:
+        return [turned(normed(b.q) if self.q_eps else b.q, b), turned(normed(b.x, b.weight)[:, None], b)]
+
+    def decoded(self, outputs: Sequence[Tensor], b: Buffers) -> Sequence[Tensor]:
+        return [outputs[0], self.rows(outputs[1], b.slots)]
 
 
 class MaskedSitu(Hook):

@@ -112,5 +112,14 @@ def v4_parts(x: Tensor) -> tuple[Tensor, Tensor]:
     return x[..., :start], x[..., start:]
 
 
+def v4_query(q: Tensor, q_out: Tensor, eps: float | None, **options: Any) -> dict[str, Any]:
+    """The arguments of `cache_latent` for DeepSeek V4's Q, which with no `eps` has no norm."""
+    options["padded_heads"] = q_out.shape[1]
+    if eps is not None:
+        return {"q_pe": q, "q_out": q_out, "options": options | {"q_norm": True, "eps": eps}}
+    q_nope, q_pe = v4_parts(q)
+    return {"q_nope": q_nope, "q_pe": q_pe, "q_out": q_out, "options": options}
+
+
 def _width(x: Tensor | None) -> int:
     return 0 if x is None else x.shape[-1]

@@ -17,6 +17,9 @@ MLA_METHODS = {
 MLA_BACKENDS = ("dsa", "fa3", "flashinfer", "triton")
 MLA_POOLS = ("MLATokenToKVPool", "DSATokenToKVPool", "HybridLinearKVPool")
 MLA_POOL = "sglang.srt.mem_cache.memory_pool.MLATokenToKVPool"
+# In these methods nothing reads Q between its kernel and the row's.
+V4_LAYER = f"{MODELS}.deepseek_v4.MQALayer"
+V4_METHODS = {"_forward_prepare": "0ddda3b2", "_compute_q_b": "d2c96a14", "_compute_kv_to_cache": "c3a6d993"}
 
 RELEASES = Releases(
     "sglang",
@@ -24,6 +27,7 @@ RELEASES = Releases(
     fingerprints={
         f"{_KERNELS}.attention.dsv4.attn.fused_store_cache": "bb2f84c7",
         f"{_KERNELS}.attention.dsv4.norm_rope.fused_k_norm_rope_flashmla": "d5c12712",
+        f"{_KERNELS}.attention.dsv4.norm_rope.fused_q_norm_rope": "30e06b35",
         f"{_KERNELS}.attention.set_mla_kv_concat_q.set_mla_kv_concat_q": "b4c3d12c",
         f"{_KERNELS}.attention.set_mla_kv_concat_q.set_mla_kv_concat_q_fp8": "a2ba4335",
         f"{_KERNELS}.attention.vision_rope.apply_fused_qk_complex_rope": "d4feb555",
@@ -39,6 +43,7 @@ RELEASES = Releases(
         "sglang.srt.mem_cache.memory_pool.MHATokenToKVPool.set_kv_buffer": "43b68a16",
         f"{MLA_POOL}._write_mla_kv_buffer": "d1a6f8b3",
         **{f"{MLA_MIXIN}.{method}": known for method, known in MLA_METHODS.items()},
+        **{f"{V4_LAYER}.{method}": known for method, known in V4_METHODS.items()},
         # The layers in which Q, K and V go from their projection through a norm and RoPE to attention, and nowhere
         # else. They branch on the batch, so no trial run could show as much.
         f"{MODELS}.afmoe.AfmoeAttention": "8b0bfee0",

@@ -24,6 +24,10 @@ def _fusers(device: torch.device) -> Iterator[Fuser]:
         from rope_kernels.integrations.sglang import mla
 
         yield Fuser(mla.is_mla_layer, partial(mla.FusedLatentAttention, device))
+    if "deepseek_v4" in plugin.installed:
+        from rope_kernels.integrations.sglang import deepseek_v4
+
+        yield Fuser(deepseek_v4.is_v4_layer, deepseek_v4.FusedV4Attention)
     if "prologue" in plugin.installed:
         from rope_kernels.integrations.sglang import attention
 

@@ -10,7 +10,15 @@ import rope_kernels as rk
 from rope_kernels.integrations.engines.calls import prepared
 from rope_kernels.integrations.engines.fallbacks import Unsupported
 from rope_kernels.integrations.engines.hooks import HookSet, Swap
-from rope_kernels.integrations.engines.latent import STATIC, Served, cache_latent, pages_of, v4_pages, v4_parts
+from rope_kernels.integrations.engines.latent import (
+    STATIC,
+    Served,
+    cache_latent,
+    pages_of,
+    v4_pages,
+    v4_parts,
+    v4_query,
+)
 from rope_kernels.integrations.vllm import plugin
 from rope_kernels.integrations.vllm.releases import V4_INDEXER_Q, V4_OUTPUT, V41_COMPRESSED_ROWS
 from rope_kernels.integrations.vllm.wrapping import are_kernels_swapped
@@ -57,7 +65,7 @@ def deepseek_v4_quant_insert(
     if padded_heads and (not q_turns or q_in_chunks):
         raise Unsupported(f"Q must turn, and lie head by head, got {q_turns=} and {q_in_chunks=}")
     q_out = q.new_empty((len(q), padded_heads, q.shape[2]) if padded_heads else 0)
-    of_q = _query(q, q_out, eps, q_norm) if padded_heads else {}
+    of_q = v4_query(q, q_out, eps if q_norm else None) if padded_heads else {}
     _insert(kv, cache, slots, positions, table, page_size, "v4.1" if mxfp8 else "v4", **of_q)
     return q_out
 
@@ -74,7 +82,7 @@ def deepseek_v4_bf16_insert(
     q_norm: bool = True,
 ) -> None:
     _, q_pe = v4_parts(q)
-    of_q = _query(q, q, eps, q_norm) if q_norm else {"q_pe": q_pe, "q_out": q_pe}
+    of_q = v4_query(q, q, eps) if q_norm else {"q_pe": q_pe, "q_out": q_pe}
     _insert(kv, cache, slots, positions, table, page_size, **of_q)
 
 
@@ -92,7 +100,7 @@ def deepseek_v4_fp8_insert(
     page_size: int,
     q_norm: bool = True,
 ) -> None:
-    of_q = _query(q, q_out, eps, q_norm, reciprocal_q_scale=True)
+    of_q = v4_query(q, q_out, eps if q_norm else None, reciprocal_q_scale=True)
     _insert(kv, cache.view(FP8), slots, positions, table, page_size, scale=scale, q_scale=reciprocal_q_scale, **of_q)
 
 
@@ -165,14 +173,6 @@ def fused_inv_rope_fp8_quant(
     assert scales is not None
     op.execute(o, out=codes, scales_out=scales, positions=positions[:tokens], cos_sin=cos_sin_cache)
     return codes, scales.unflatten(1, (n_groups, scales.shape[1] // n_groups))
-
-
-def _query(q: Tensor, q_out: Tensor, eps: float, q_norm: bool, **options: Any) -> dict[str, Any]:
-    options["padded_heads"] = q_out.shape[1]
-    if q_norm:
-        return {"q_pe": q, "q_out": q_out, "options": options | {"q_norm": True, "eps": eps}}
-    q_nope, q_pe = v4_parts(q)
-    return {"q_nope": q_nope, "q_pe": q_pe, "q_out": q_out, "options": options}
 
 
 def _insert(

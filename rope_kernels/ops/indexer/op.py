@@ -10,7 +10,7 @@ from torch import Tensor
 from rope_kernels.checks.options import finite, flag, integer, not_negative, one_of
 from rope_kernels.checks.tensors import Heads, TensorSpec, Weight, slots_spec
 from rope_kernels.ops.indexer import reference
-from rope_kernels.ops.indexer.spec import HEAD_DIM, K_CELL, PREFIX, ROW_BYTES, IndexerSpec, KeyScales
+from rope_kernels.ops.indexer.spec import HEAD_DIM, K_CELL, PREFIX, QUANTIZER, ROW_BYTES, IndexerSpec, KeyScales
 from rope_kernels.ops.pages import FP8_STORAGE, WholePages
 from rope_kernels.ops.rope.text import TextRotaryForward, text_options
 from rope_kernels.runtime.devices import Stream
@@ -109,7 +109,7 @@ class IndexerRoPEForward(TextRotaryForward):
             k_bias: Likewise.
             cache: With `cache_scales`, uint8 or float8_e4m3fn `[pages, page_size, 132]` with any page stride. A page
                 is one run of bytes: all its rows' codes, and then their scales.
-            slots: With `cache_scales`, as in `FusedRoPEForward.execute`.
+            slots: As in `FusedRoPEForward.execute`. They go with `cache_scales`.
             topk_out: With `topk`, int32 `[T, topk]`. It is filled with -1, for the selection that follows.
             cos_sin: As in `RoPEForward.execute`.
             stream: A `torch.Stream`, a `CUstream` or a handle. By default torch's current stream.
@@ -128,6 +128,7 @@ class IndexerRoPEForward(TextRotaryForward):
         """All but the angles, which a latent op that runs this one supplies."""
         spec, dtype, narrowing = self._spec(alignment, False), self._dtype, self._dtype.itemsize
         q, weights = Heads(dtype, self._q_heads, HEAD_DIM, vector=spec.widest_vector), Heads(dtype, 1, self._q_heads)
+        code_vector = min(spec.widest_vector, spec.code_access(QUANTIZER))
         affine = Weight(torch.float32, HEAD_DIM, vector=spec.vector(K_CELL))
         of_k = {
             "k": Heads(dtype, 1, HEAD_DIM, vector=spec.vector(K_CELL)),
@@ -139,7 +140,7 @@ class IndexerRoPEForward(TextRotaryForward):
         topk = Heads(torch.int32, 1, self._topk, vector=spec.tiles(spec.tilings()[0]).topk.vector // 4)
         declared = {
             "q": q,
-            "q_out": q.output(dtype=torch.float8_e4m3fn, narrowing=narrowing),
+            "q_out": q.output(dtype=torch.float8_e4m3fn, vector=code_vector, narrowing=narrowing),
             "weights": weights,
             "weights_out": weights.output(dtype=torch.float32),
             **{name: each.only_if(self._cache_scales, "cache_scales is None") for name, each in of_k.items()},

@@ -10,7 +10,11 @@ from tests.integrations.engines import models
 from tests.integrations.engines.sglang import engine, layers, mla_layers
 from tests.support.latent_calls import read_rows
 
+# isort: split
+from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph.context import enable_breakable_cuda_graph
+
 V32, GLM, NEXT, KIMI = mla_layers.MODELS
+V4, V41 = mla_layers.V4_MODELS
 FP8 = torch.float8_e4m3fn
 POOLS = {"BF16": {}, "FP8": {"dtype": FP8}, "packed": {"dtype": FP8, "packed": True}}
 
@@ -108,4 +112,45 @@ def test_a_pool_with_its_own_write_is_written_again(ours):
 @pytest.mark.parametrize("model", [V32, KIMI])
 def test_the_dense_linears_are_projections(model, ours):
     step(model)
+    assert ours == {"latent": 1, "projection": 3}
+
+
+def assert_as_sglangs_v4(model, actual):
+    expected = mla_layers.run_v4(mla_layers.construct(model))
+    heads = slice(None if model == V41 else mla_layers.HEADS)  # V4 leaves its padding as it was allocated
+    models.assert_close(actual[0][:, heads], expected[0][:, heads])
+    slots = mla_layers.V4_SLOTS[mla_layers.V4_SLOTS >= 0].long()
+    models.assert_close(read_rows("v4", actual[1], slots), read_rows("v4", expected[1], slots))
+
+
+@pytest.mark.usefixtures("capturing")
+@pytest.mark.parametrize("model", mla_layers.V4_MODELS)
+def test_v4s_q_and_row_share_a_launch(model, ours, theirs):
+    layer = layers.load(mla_layers.construct(model))
+    actual = mla_layers.run_v4(layer)
+    assert (ours, theirs) == ({"latent": 1}, {})
+    assert "with Q" in report().fused["layer"]
+    assert_as_sglangs_v4(model, actual)
+
+
+@pytest.mark.usefixtures("capturing")
+def test_v4s_q_is_written_when_its_row_is_refused(ours, theirs):
+    layer = layers.load(mla_layers.construct(V4))
+    actual = mla_layers.run_v4(layer, layout="v41")
+    assert (ours, theirs) == ({}, {"fused_q_norm_rope": 1, "fused_k_norm_rope_flashmla": 1})
+    assert "cannot share a launch" in report().left["layer"]
+    assert_as_sglangs_v4(V4, actual)
+
+
+@pytest.mark.usefixtures("capturing")
+def test_v4s_q_does_not_wait_in_a_breakable_graph(ours, theirs):
+    with enable_breakable_cuda_graph():
+        actual = mla_layers.run_v4(layers.load(mla_layers.construct(V4)))
+    assert (ours, theirs) == ({"latent": 1}, {"fused_q_norm_rope": 1})
+    assert_as_sglangs_v4(V4, actual)
+
+
+@pytest.mark.usefixtures("capturing", "projections")
+def test_v4s_dense_linears_are_projections(ours):
+    mla_layers.run_v4(layers.load(mla_layers.construct(V4)))
     assert ours == {"latent": 1, "projection": 3}
