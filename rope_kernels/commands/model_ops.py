@@ -14,7 +14,7 @@ from rope_kernels.configs.layers import Layer, all_layer_types, read_layer
 from rope_kernels.configs.model import Model, read_model
 from rope_kernels.configs.norm import OtherNormError
 from rope_kernels.configs.section import Section, text
-from rope_kernels.integrations.engines.forecast import Forecast
+from rope_kernels.integrations.engines.forecast import Case, plugin_ops
 from rope_kernels.ops.latent.spec import PACKED_ROTARY_DIM, PACKED_ROWS
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -23,7 +23,7 @@ CACHES = {"auto": None, "fp8": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m
 
 
 class Serving(NamedTuple):
-    """How a model is served. A `dtype` or `weights` of None is read from its config. See `Forecast` for `projects`."""
+    """How a model is served. A `dtype` or `weights` of None is read from its config. See `Case` for `projects`."""
 
     engines: Sequence[str]
     tp_size: int = 1
@@ -50,7 +50,7 @@ def _ops(config: ConfigSource, serving: Serving) -> Iterator[rk.Forward]:
         layer = read_layer(model, name)
         yield from _from_config(config, layer, dtype, cache_dtype)
         for engine, form in product(serving.engines, weights):
-            yield from Forecast(engine, config, layer, dtype, cache_dtype, form, serving.projects).ops()
+            yield from plugin_ops(Case(engine, config, layer, dtype, cache_dtype, form, serving.projects))
 
 
 def _from_config(

@@ -33,6 +33,7 @@ class Family:
     wide_global_heads: bool = False  # Global layers have global_head_dim.
     global_kv_switch: str | None = "attention_k_eq_v"  # Without it, num_global_key_value_heads has no effect.
     sliding_kv_factor: int = 1  # Sliding layers have this many times the K heads.
+    gated_q: bool = False  # Each Q head is followed by its gate, unless attn_output_gate is false.
 
     # The rotation.
     interleaved: bool = False

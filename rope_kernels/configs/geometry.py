@@ -21,6 +21,10 @@ def rotates_last_channels(layer: Layer) -> bool:
     return layer.is_deepseek_v4 or is_latent(layer)
 
 
+def has_gated_q(layer: Layer) -> bool:
+    return layer.family.gated_q and layer.config.get(flag, "attn_output_gate") is not False
+
+
 def num_heads(layer: Layer) -> int:
     """Return one rank's Q heads."""
     listed = layer.per_layer(count, "num_attention_heads_per_layer", "num_heads")

@@ -76,6 +76,11 @@ class Section:
             raise missing_key_error(self.path(aliases[0]), override)
         return value
 
+    def size(self, *keys: str) -> int:
+        """Return the size under the first of these keys that is present, or 0."""
+        key = next(filter(self.has, keys), None)
+        return count(self.path(key), self.values[key], minimum=0) if key else 0
+
     def child(self, key: str) -> "Section":
         values = self.values[key] if self.has(key) else {}
         if not isinstance(values, Mapping):

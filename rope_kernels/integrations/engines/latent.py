@@ -46,8 +46,7 @@ def cache_latent(
     rotary_dim = _width(k_pe)
     if (positions is None) != (table is None):
         raise Unsupported("positions and a table go together")
-    op = prepared(
-        rk.LatentRoPEForward,
+    op = latent_op(
         latent,
         num_heads=count_heads(q_pe, rotary_dim),
         latent_dim=latent.shape[-1],
@@ -55,8 +54,7 @@ def cache_latent(
         nope_dim=_width(q_pe) - rotary_dim if options.get("q_norm") else _width(q_nope),
         q_format=None if q_scale is None else STATIC,
         cache_format=cache_format,
-        **({"rotate": False} if table is None else {"table_dtype": table.dtype}),
-        fma_order="complex",
+        table_dtype=None if table is None else table.dtype,
         **options,
     )
     op.execute(
@@ -72,6 +70,12 @@ def cache_latent(
         q_scale=q_scale,
         **tensors,
     )
+
+
+def latent_op(like: Tensor, table_dtype: torch.dtype | None, **options: Any) -> rk.LatentRoPEForward:
+    """With no `table_dtype`, nothing turns."""
+    options |= {"rotate": False} if table_dtype is None else {"table_dtype": table_dtype}
+    return prepared(rk.LatentRoPEForward, like, fma_order="complex", **options)
 
 
 def unit_scale(device: torch.device) -> Tensor:

@@ -28,3 +28,8 @@ def recording_ops():
 def not_built(ops, config, engine, **serving):
     built = set().union(*map(kernels, model_ops(config, Serving([engine], **serving))))
     return sorted(repr(op) for op in ops if not kernels(op) <= built)
+
+
+def assert_built(ops, config, engine, **serving):
+    assert ops
+    assert not_built(ops, config, engine, **serving) == []

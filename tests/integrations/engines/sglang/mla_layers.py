@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 from transformers import PreTrainedConfig
 
-from tests.integrations.engines import latent_caches, models
+from tests.integrations.engines import latent_caches, models, served_configs
 from tests.integrations.engines.sglang import engine, layers, stand_ins
 from tests.support import oracle
 
@@ -47,6 +47,13 @@ V4_MODELS = {
     "DeepSeek V4.1": {"model_type": "deepseek_v41", "q_head_norm": False},
 }
 _V4_SHAPE = {"head_dim": 512, "num_key_value_heads": 1, "o_groups": 2, "o_lora_rank": 64, "compress_ratios": [0]}
+
+
+def config_of(model):
+    """What its config.json would have."""
+    if model in V4_MODELS:
+        return _SHAPE | _V4_SHAPE | V4_MODELS[model] | {"rope_theta": 1e4, "compress_rope_theta": 1e5}
+    return _SHAPE | MODELS[model][3] | {"model_type": served_configs.MLA_TYPES[model], "rope_theta": 1e4}
 
 
 def construct(model, alter=None):
