@@ -31,7 +31,7 @@ def delta_attention(layer: Layer, hidden: int) -> Iterator[Shape]:
         joined = 4 * width + head_dim + heads
         inputs = [joined + -joined % 16, 4 * width, width]
     else:
-        inputs = [3 * width + heads + head_dim, 3 * width + heads + 2 * head_dim, heads + 2 * head_dim]
+        inputs = [3 * width + heads + head_dim, 3 * width + heads + 2 * head_dim]
     yield from ((rows, hidden) for rows in (*inputs, 3 * width, heads, head_dim))
     yield width, head_dim
     yield hidden, width

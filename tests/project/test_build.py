@@ -1,6 +1,7 @@
 """`python -m rope_kernels build`. The engines' own tests hold it to what their models run."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from rope_kernels.runtime import compiler, entries
 from tests.integrations.engines.prebuilding import kernels
 
 QWEN3 = MODELS["Qwen3-0.6B"] | {"rms_norm_eps": 1e-6}
+SAMPLES = Path(__file__).parents[1] / "configs" / "samples"
 
 
 @pytest.fixture
@@ -63,6 +65,8 @@ def test_projections_are_built_only_where_the_plugins_will_run_them(build, monke
         (QWEN3 | {"intermediate_size": "wide"}, [], "intermediate_size must be an integer"),
         (QWEN3 | {"quantization_config": "fp8"}, [], "quantization_config must be a mapping"),
         (QWEN3 | {"quantization_config": {"config_groups": [1]}}, [], "config_groups must be a mapping"),
+        (QWEN3 | {"vision_config": {"num_heads": "all"}}, [], "vision_config.num_heads must be an integer"),
+        (QWEN3 | {"attention_value_scale": "half"}, [], "attention_value_scale must be"),
         (QWEN3, ["--tp", "3"], "tp_size must divide"),
         (QWEN3, ["--arch", "hopper"], "arch must be sm_80 or later"),
         (QWEN3, ["--op", "[1]"], "--op must be as the error"),
@@ -73,6 +77,13 @@ def test_bad_input_is_a_clear_error_and_nothing_is_written(config, arguments, me
     with pytest.raises(SystemExit, match=f"error: .*{message}"):
         build(*arguments, config=config)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("path", sorted(SAMPLES.glob("*.json")), ids=lambda path: path.stem)
+def test_each_sample_gives_each_plugin_ops_of_its_own(path):
+    alone = len(model_ops(path, Serving([], cache="fp8")))
+    for engine in ("vllm", "sglang"):
+        assert len(model_ops(path, Serving([engine], cache="fp8", projects=False))) > alone
 
 
 def test_the_dtype_is_the_configs_unless_it_is_given():

@@ -150,6 +150,8 @@ def _check(layer: Any, weight: Tensor, dtype: torch.dtype, device: torch.device,
         raise Unsupported("its weight is not in the GPU's memory")
     if weight.dim() != 2 or not weight.numel() or weight.stride(1) != 1 or weight.shape[1] % multiple:
         raise Unsupported(f"its weight has shape {list(weight.shape)} and strides {weight.stride()}")
+    if not hasattr(layer, "bias"):  # as in SGLang's joined inputs of Kimi's and GLM's linear attention
+        raise Unsupported(f"{type(layer).__name__} is no plain linear layer")
     if layer.bias is not None and layer.bias.dtype != dtype:
         raise Unsupported(f"its bias is {layer.bias.dtype}")
 

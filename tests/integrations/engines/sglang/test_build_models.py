@@ -13,6 +13,7 @@ from tests.integrations.engines.sglang.test_mla_layers import FP8, GLM, KIMI, NE
 from sglang.kernels.ops.attention import vision_rope
 from sglang.srt.configs.mamba_utils import Mamba2CacheParams, Mamba2StateShape
 from sglang.srt.layers.moe.moe_runner import deep_gemm
+from sglang.srt.models import nemotron_h
 
 pytestmark = pytest.mark.usefixtures("projections", "capturing")
 
@@ -85,8 +86,9 @@ _DELTA_NET = {"output_gate_type": None, "torch_dtype": torch.bfloat16, "model_ty
         ("nemotron_h.NemotronHMLP", _SHARED | _NEMOTRON, {"intermediate_size": 192}),
     ],
 )
-def test_a_layer_beside_attention(kind, stated, arguments):
+def test_a_layer_beside_attention(kind, stated, arguments, monkeypatch):
     """The check at start-up runs each of its linears."""
+    monkeypatch.setattr(nemotron_h.NemotronHMambaDecoderLayer, "_init_stage_boundary", lambda *_: None)  # it is alone
     with recording_ops() as ops:
         layers.load(layers.construct(kind, **stated | arguments, layer_idx=0))
     assert_built(ops, BASE | stated | {"model_type": "llama"}, "sglang")

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.integrations.engines import model_table, served_configs
+from tests.integrations.engines.libraries import stub
 from tests.integrations.engines.prebuilding import assert_built, recording_ops
 from tests.integrations.engines.served_configs import BASE, DELTA_ATTENTION, DELTA_NET, KIMI_TOWER, MAMBA, SITU
 from tests.integrations.engines.vllm import gqa_layers, layers, mla_layers
@@ -48,10 +49,12 @@ def _as_flashinfer(layer):
     ],
 )
 def test_latent_attention(model, cache, options, configure, tmp_path):
-    config = configure(mla_layers.save_config(tmp_path, model), enforce_eager=True, kv_cache_dtype=cache)
+    gate = {"mla_use_output_gate": True, "use_output_gate": True} if (model, cache) == (KIMI, "auto") else {}
+    folder = mla_layers.save_config(tmp_path, model, fp8=model != KIMI, **gate)
+    config = configure(folder, enforce_eager=True, kv_cache_dtype=cache)
     with recording_ops() as ops:
         mla_layers.run(config, mla_layers.build(config, model, **options))
-    stated = json.loads((tmp_path / "config.json").read_text())
+    stated = {"rope_theta": 1e4} | json.loads((tmp_path / "config.json").read_text())
     stated["model_type"] = served_configs.MLA_TYPES.get(model, stated["model_type"])
     assert_built(ops, stated, "vllm", cache=cache.removesuffix("_ds_mla"))
 
@@ -81,7 +84,11 @@ OTHER_LAYERS = {
         MAMBA | {"use_bias": False},
         _MIXER | {"use_conv_bias": True},
     ),
-    "models.kimi_k3.nvidia.kda:KimiK3DeltaAttention": (_KDA, {}),
+    "models.kimi_k3.nvidia.kda:KimiK3DeltaAttention": (_KDA, {"hidden_act": "silu"}),
+    "models.glm5next.common.kda:Glm5NextLinearAttention": (
+        {"linear_num_heads": 5, "linear_head_dim": 128},
+        {"hidden_act": "silu", "linear_conv_kernel_dim": 4, "linear_lower_bound": -5.0},
+    ),
     "models.kimi_k3.nvidia.model:KimiMLP": (SITU | _SHARED, {"intermediate_size": 192}),
     "models.deepseek_v4.nvidia.model:DeepseekV4MLP": (
         {"hidden_act": "silu", "swiglu_limit": 10.0} | _SHARED,
@@ -93,6 +100,7 @@ OTHER_LAYERS = {
 @pytest.mark.parametrize("name", OTHER_LAYERS, ids=lambda name: name.split(":")[1])
 def test_a_layer_beside_attention(name, configure):
     """The check at start-up runs each of its linears."""
+    stub("vllm._flashkda_C", "vllm.models.glm5next.common.model", "vllm.models.glm5next.common.mtp")  # GPU, torchvision
     config, (stated, arguments) = configure(enforce_eager=True), OTHER_LAYERS[name]
     with recording_ops() as ops, mock.patch("torch.accelerator.current_device_index", return_value=0):
         kind = pkgutil.resolve_name(f"vllm.{name}")
