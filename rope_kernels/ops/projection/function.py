@@ -24,7 +24,9 @@ from rope_kernels.runtime.plan import Plans
 from rope_kernels.torch_private import constant_when_traced
 
 Then = FusedRoPEForward | ActivationForward | None
-OUTPUTS: dict[str, tuple[str, ...]] = dict.fromkeys(("out", "q_out", "k_out", "k_cache", "v_cache"), ())
+OUTPUTS: dict[str, tuple[str, ...]] = dict.fromkeys(
+    ("out", "q_out", "k_out", "v_out", "gate_out", "k_cache", "v_cache"), ()
+)
 
 
 def project(
@@ -136,7 +138,9 @@ class Projector:
         as_half = {name: torch.bfloat16 if value is torch.float32 else value for name, value in vars(options).items()}
         rows = ProjectionForward(in_features=8, then=type(self.then)(**as_half)).options["out_features"]
         if isinstance(self.then, FusedRoPEForward):
-            q, k = options.num_heads * options.head_dim, options.num_kv_heads * options.head_dim
+            q, k = (
+                options.head_dim * heads for heads in (options.num_heads * (1 + options.q_gate), options.num_kv_heads)
+            )
             self.widths = {"q": q, "k": k, "v": rows - q - k}
             self.result = "q_out", (options.num_heads, options.head_dim), options.q_dtype
         else:

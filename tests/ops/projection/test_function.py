@@ -314,3 +314,10 @@ def test_a_cuda_graph_after_a_first_call(geometry, tokens):
     graph = captured(lambda: rk.project(**call.arguments, then=then))
     call.refresh()
     call.check(graph.replay)
+
+
+@pytest.mark.usefixtures("fresh_dynamo")
+@over("geometry", {name: BRANCHES[name] for name in ("gated-q", "v-out")})
+def test_a_traced_call_writes_every_output(geometry, device):
+    call, then = make_call(geometry, 5, device)
+    call.check(lambda: torch.compile(rk.project, fullgraph=True, backend="aot_eager")(**call.arguments, then=then))

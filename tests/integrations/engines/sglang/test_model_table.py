@@ -17,6 +17,8 @@ FP8 = torch.float8_e4m3fn
 POOLS = {"BF16": {}, "FP8": {"dtype": FP8}, "packed FP8": {"dtype": FP8, "packed": True}}
 # Each with its pool and its workload.
 MLA = [
+    ("DeepSeek V4", "packed FP8", "SGLang V4, 64 heads"),
+    ("DeepSeek V4.1", "packed FP8", "SGLang V4.1, 8 heads"),
     ("DeepSeek V3.2", "BF16", "SGLang V3.2, 16 heads"),
     ("DeepSeek V3.2", "packed FP8", "SGLang V3.2, v3.2 rows, 16 heads"),
     ("GLM-5", "packed FP8", None),
@@ -33,15 +35,19 @@ def counted_row(model, precision, workload, construct, run):
     return Row(model, precision, model_table.outcome(report()), *counts, workload)
 
 
-def run_mla(pool, layer):
-    mla_layers.run(layer, mla_layers.make_pool(layer, **POOLS[pool]))
+def run_mla(model, pool, layer):
+    if model in mla_layers.V4_MODELS:
+        return mla_layers.run_v4(layer)
+    return mla_layers.run(layer, mla_layers.make_pool(layer, **POOLS[pool]))
 
 
 @pytest.mark.usefixtures("projections", "capturing")
 def test_the_manual_has_each_models_real_layer(monkeypatch):
     monkeypatch.setattr(projections, "_may_quantize_less", lambda: False)  # as at the models' real sizes
     rows = [
-        counted_row(model, f"BF16, {pool}", workload, partial(mla_layers.construct, model), partial(run_mla, pool))
+        counted_row(
+            model, f"BF16, {pool}", workload, partial(mla_layers.construct, model), partial(run_mla, model, pool)
+        )
         for model, pool, workload in MLA
     ]
     plugin._modules.clear()

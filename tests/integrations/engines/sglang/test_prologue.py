@@ -66,7 +66,8 @@ UNNORMED = [
 
 
 def test_every_served_layer_is_tested():
-    served = {name.removeprefix(f"{MODELS}.") for name in RELEASES.fingerprints if name.startswith(MODELS)}
+    names = [name.removeprefix(f"{MODELS}.") for name in RELEASES.fingerprints if name.startswith(MODELS)]
+    served = {name for name in names if name.rpartition(".")[2][0].isupper()}  # the others are methods of MLA layers
     assert {kind for kind, _ in LAYERS + UNNORMED} | {model.kind for model in gqa_layers.MODELS.values()} == served
 
 
