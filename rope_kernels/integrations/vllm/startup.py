@@ -12,7 +12,7 @@ from vllm import envs
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
-import rope_kernels as rk
+from rope_kernels import source
 from rope_kernels.integrations.engines.fallbacks import Unsupported
 from rope_kernels.integrations.engines.hooks import HookSet
 from rope_kernels.integrations.engines.plugin import Fuser
@@ -73,7 +73,7 @@ def _add_to_cache_key(compile_factors: Callable[[], dict[str, object]]) -> dict[
 
 def _graph_key() -> str:
     """All that decides which of our ops a traced model calls, and with which limits."""
-    return hashlib.sha256(repr((rk.__version__, plugin.report().fused)).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr((source.digest(), plugin.report().fused)).encode()).hexdigest()[:16]
 
 
 @contextmanager
