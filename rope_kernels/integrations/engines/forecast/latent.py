@@ -58,10 +58,11 @@ def _vllm_v32(case: Case, cache_format: CacheFormat) -> Iterator[Prepare]:
     yield case.prepare(rk.NormForward, width=config.size("q_lora_rank"), eps=eps)
     # Some layers have no indexer, and take the keys that an earlier one chose.
     indexers: list[rk.IndexerRoPEForward | None] = [None]
-    of_keys = {"interleaved": bool(config.get(flag, "indexer_rope_interleave")), "topk": config.size("index_topk")}
+    options = _indexer(case) | {"topk": config.size("index_topk"), "dtype": case.dtype}
+    options["interleaved"] = bool(config.get(flag, "indexer_rope_interleave"))
     for scales in get_args(KeyScales):
         with suppress(ValueError):  # the plugin would leave the layer to vLLM
-            indexers.append(rk.IndexerRoPEForward(**_indexer(case) | of_keys, cache_scales=scales, dtype=case.dtype))
+            indexers.append(rk.IndexerRoPEForward(**options, cache_scales=scales))
     queries = [{}, _joined_q(case, True)] if cache_format is STATIC else [{}]
     for turning, indexer, query in product(_turnings(case), indexers, queries):
         yield _row(case, cache_format, **turning | query, norm="latent", eps=eps, indexer=indexer)
@@ -119,7 +120,7 @@ def _v4_queries(case: Case, *kernels: tuple[int, ...]) -> Iterator[Options]:
 
 def _row(case: Case, cache_format: CacheFormat, **options: Any) -> Prepare:
     """By default the write alone, with no Q and no table."""
-    defaults = {"num_heads": 0, "table_dtype": None, "cache_format": cache_format}
+    defaults: Options = {"num_heads": 0, "table_dtype": None, "cache_format": cache_format}
     return partial(latent_op, case.like, **_widths(case) | defaults | options)
 
 

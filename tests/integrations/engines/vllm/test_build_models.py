@@ -100,8 +100,9 @@ OTHER_LAYERS = {
 @pytest.mark.parametrize("name", OTHER_LAYERS, ids=lambda name: name.split(":")[1])
 def test_a_layer_beside_attention(name, configure):
     """The check at start-up runs each of its linears."""
-    stub("vllm._flashkda_C", "vllm.models.glm5next.common.model", "vllm.models.glm5next.common.mtp")  # GPU, torchvision
-    config, (stated, arguments) = configure(enforce_eager=True), OTHER_LAYERS[name]
+    stub("vllm.models.glm5next.common.model", "vllm.models.glm5next.common.mtp")  # they need torchvision
+    config = configure(enforce_eager=True, additional_config={"kda_prefill_backend": "triton"})
+    stated, arguments = OTHER_LAYERS[name]
     with recording_ops() as ops, mock.patch("torch.accelerator.current_device_index", return_value=0):
         kind = pkgutil.resolve_name(f"vllm.{name}")
         layer = layers.build(config, kind, **stated | arguments, vllm_config=config)
