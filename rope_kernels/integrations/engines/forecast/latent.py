@@ -58,7 +58,7 @@ def _vllm_v32(case: Case, cache_format: CacheFormat) -> Iterator[Prepare]:
     yield case.prepare(rk.NormForward, width=config.size("q_lora_rank"), eps=eps)
     # Some layers have no indexer, and take the keys that an earlier one chose.
     indexers: list[rk.IndexerRoPEForward | None] = [None]
-    options = _indexer(case) | {"topk": config.size("index_topk"), "dtype": case.dtype}
+    options: Options = _indexer(case) | {"topk": config.size("index_topk"), "dtype": case.dtype}
     options["interleaved"] = bool(config.get(flag, "indexer_rope_interleave"))
     for scales in get_args(KeyScales):
         with suppress(ValueError):  # the plugin would leave the layer to vLLM
