@@ -66,7 +66,10 @@ def prefetch_bulk(address: Index, size: int, condition: Condition) -> None:
 
 def _as_words(address: Index, registers: Fragment, access: int) -> tuple[Any, Fragment]:
     """Both sides of a copy, as the same integer words, which the compiler moves without repacking them."""
-    alignment = min(access, cute.size(registers) * registers.element_type.width // 8)
+    size = cute.size(registers) * registers.element_type.width // 8
+    alignment = min(access, size)
     word = {1: Int8, 2: Int16}.get(alignment, Int32)
     words = cute.recast_tensor(registers, word)
+    if cute.size(registers) == 1:  # the DSL does not split a lone value into narrower words
+        words = cute.make_tensor(words.iterator, size * 8 // word.width)
     return cute.make_tensor(pointer(address, word, alignment), words.layout), words
