@@ -49,7 +49,7 @@ class SparsePrologue(Hook):
             k_pe_out=torch.empty_like(k_pe),
         )
         index_q = random(tokens, self.index_heads, 128, device=device)
-        q_nope = random(self.heads, tokens, 512 * self.is_static, device=device).transpose(0, 1)
+        q_nope = random(self.heads, tokens, 512, device=device).transpose(0, 1)
         b.query = deepseek_v32.Query(
             *(b.positions, projected_q_pe(tokens, self.heads, device), b.table, index_q, b.table, q_nope, b.scale),
             *(index[:, 128:], 128**-0.5, 0.125, bool(self.index_heads), self.interleaved, self.is_static),
@@ -81,7 +81,7 @@ class SparsePrologue(Hook):
     def exact(self, b: Buffers) -> Sequence[Tensor]:
         row, query = b.row, b.query
         latent, k_pe = normed(row.kv_c, row.kv_weight), turned(row.k_pe[:, None], b)[:, 0]
-        q = turned(torch.cat([query.q_nope, query.q_pe], dim=2), b)
+        q = turned(torch.cat([query.q_nope, query.q_pe], dim=2) if self.is_static else query.q_pe, b)
         values = [normed(row.q_c, row.q_weight), q, torch.cat([latent, k_pe], dim=1), latent, k_pe]
         if not self.index_heads:
             return values
