@@ -111,8 +111,17 @@ class ProjectedLinear:
         if HAS_EPILOGUE not in vars(layer):
             require_same_product(layer, gemm, self.max_tokens)
         # On the instance, since the engines tell methods apart by their exact class.
+        self._ours: Any = None  # layers may share a method, which then is the first one's to switch
         if "apply" not in vars(self.method):
-            self.method.apply = partial(apply, self.method.apply)
+            self._ours = self.method.apply = partial(apply, self.method.apply)
+
+    def set_aside(self, is_aside: bool) -> None:
+        """Give the method the engine's `apply`, or ours again. One that other code has set stays."""
+        namespace = vars(self.method)
+        if self._ours and not is_aside:
+            namespace.setdefault("apply", self._ours)
+        elif self._ours and namespace.get("apply") is self._ours:
+            del namespace["apply"]
 
     def describe(self) -> str:
         if self.layer.quant_method is not self.method:

@@ -38,13 +38,13 @@ def add_and_normalize(
     return as_input(result, gemm), residual
 
 
-_with_residual = Swap(add_and_normalize, when=get_is_capture_mode)
+_with_residual = Swap(add_and_normalize)
 
 
 def _forward(theirs: Callable[..., Any], norm: Any, x: Tensor, residual: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """A norm with no residual is one launch already, and most of those are of heads."""
-    if residual is None:
-        return theirs(norm, x, None, *args, **kwargs)
+    """A norm with no residual is one launch already. Outside a graph, ours would cost the host more."""
+    if residual is None or not get_is_capture_mode():
+        return theirs(norm, x, residual, *args, **kwargs)
     return _with_residual(theirs, norm, x, residual, *args, **kwargs)
 
 

@@ -86,7 +86,12 @@ class ProjectedGate:
         )
         self.theirs, self.parts = mlp.dual_gemm, CheckedParts(mlp, *parts)
         setattr(gate_up, HAS_EPILOGUE, True)
-        mlp.dual_gemm = self
+        self._of_mlp, mlp.dual_gemm = vars(mlp), self
+
+    def set_aside(self, is_aside: bool) -> None:
+        old, new = (self, self.theirs) if is_aside else (self.theirs, self)
+        if self._of_mlp["dual_gemm"] is old:
+            self._of_mlp["dual_gemm"] = new
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("theirs"), name)

@@ -1,18 +1,22 @@
 """Visits each model when it has loaded."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
 from sglang.srt.environ import envs
+from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, check_cuda_graph_backend
+from sglang.srt.model_executor.runner_utils.capture_mode import get_is_capture_mode
 from sglang.srt.runtime_context import get_exec
 from sglang.srt.utils import is_cuda
 
+from rope_kernels.integrations.engines.eager_steps import EagerSwitch
 from rope_kernels.integrations.engines.fallbacks import Unsupported, logger
 from rope_kernels.integrations.engines.hooks import HookSet
 from rope_kernels.integrations.engines.plugin import Fuser
 from rope_kernels.integrations.sglang import plugin
+from rope_kernels.runtime.tracing import is_compiling
 
 if not is_cuda():
     raise Unsupported("SGLang is not running on CUDA")
@@ -49,7 +53,28 @@ def _pinned_by() -> str | None:
 def _load_and_visit(load_model: Callable[..., Any], *, device: str, **arguments: Any) -> Any:
     loaded = load_model(device=device, **arguments)
     logger.info("%s", plugin.visit(loaded.model, _fusers(torch.device(device)), _pinned_by()))
+    # A compiled prefill would be traced again at each switch.
+    if not check_cuda_graph_backend(Phase.PREFILL, Backend.TC_PIECEWISE):
+        _spare_the_host(loaded.model)
     return loaded
+
+
+def _spare_the_host(model: torch.nn.Module) -> None:
+    """At the stack of layers, whose `forward` every capture calls, past any hook, and no replay does."""
+    for stack in model.modules():
+        is_stack = isinstance(getattr(stack, "layers", None), torch.nn.ModuleList)
+        if is_stack and (switch := EagerSwitch(stack)).host_bound:
+            stack.forward = _switching(stack.forward, switch)
+
+
+def _switching(forward: Callable[..., Any], switch: EagerSwitch) -> Callable[..., Any]:
+    @wraps(forward)  # SGLang reads its signature
+    def step(*args: Any, **kwargs: Any) -> Any:
+        if not is_compiling():
+            switch.before_step(args, kwargs, is_warm_up=get_is_capture_mode())
+        return forward(*args, **kwargs)
+
+    return step
 
 
 LOADER = "sglang.srt.model_executor.model_runner_components.load_model_utils.load_model_with_memory_saver"

@@ -9,15 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from vllm import envs
+from vllm.config import CompilationMode, CUDAGraphMode
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
 from rope_kernels import source
+from rope_kernels.integrations.engines.eager_steps import EagerSwitch
 from rope_kernels.integrations.engines.fallbacks import Unsupported
 from rope_kernels.integrations.engines.hooks import HookSet
 from rope_kernels.integrations.engines.plugin import Fuser
 from rope_kernels.integrations.engines.settings import SWITCH
-from rope_kernels.integrations.vllm import eager_steps, mla_layers, plugin
+from rope_kernels.integrations.vllm import mla_layers, plugin
 from rope_kernels.integrations.vllm.wrapping import swapped_kernels
 
 if not current_platform.is_cuda():
@@ -59,12 +61,19 @@ def _load_and_visit(load_model: Callable[..., Any], vllm_config: Any, *args: Any
     pinned_by = "VLLM_BATCH_INVARIANT" if envs.VLLM_BATCH_INVARIANT else None
     _logger.info_once("%s", plugin.visit(model, _fusers(vllm_config, model), pinned_by))
     compile_ranges.split_range(vllm_config, model)
-    eager_steps.spare_the_host(vllm_config.compilation_config, model)
+    _spare_the_host(vllm_config.compilation_config, model)
     # vLLM trusts whatever it finds in a folder that the user names.
     if folder := vllm_config.compilation_config.cache_dir:
         named = re.sub(r"/rope_kernels-\w+$", "", folder)
         vllm_config.compilation_config.cache_dir = str(Path(named, f"rope_kernels-{_graph_key()}"))
     return model
+
+
+def _spare_the_host(compilation: Any, model: Any) -> None:
+    """Not under torch.compile or CUDA graphs, which would keep the switch's first state."""
+    is_eager = compilation.mode == CompilationMode.NONE and compilation.cudagraph_mode == CUDAGraphMode.NONE
+    if is_eager and (switch := EagerSwitch(model)).host_bound:
+        model.register_forward_pre_hook(lambda _, args, kwargs: switch.before_step(args, kwargs), with_kwargs=True)
 
 
 def _add_to_cache_key(compile_factors: Callable[[], dict[str, object]]) -> dict[str, object]:

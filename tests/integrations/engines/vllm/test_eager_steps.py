@@ -43,7 +43,7 @@ def test_such_a_step_enters_no_fused_layer_and_a_short_one_does_again(model_step
     with mock.patch.object(proxy.FusedLayer, "current_function", side_effect=AssertionError):
         step(MANY)
         step(MANY)
-    assert (ours, report().calls["eager"]) == ({}, (0, 4 * LAYERS))
+    assert (ours, report().calls) == ({}, {"eager": (0, 4 * LAYERS)})
     assert (report().fused, report().left) == (before.fused, before.left)
     step(FEW)
     assert ours == {"projection": 4 * LAYERS}

@@ -1,0 +1,39 @@
+"""Takes the plugin out of a model's layers, for as long as the host holds its steps up.
+
+They would mostly run the engine's code anyway, but deciding that in every layer costs such a step up to 12%.
+"""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from rope_kernels.integrations.engines import proxy
+from rope_kernels.integrations.engines.fallbacks import passed_on
+from rope_kernels.integrations.engines.plugin import FUSION
+
+
+class EagerSwitch:
+    """Switches all of a model's fusions at once. They are right in both states, so another thread may see either.
+
+    Attributes:
+        host_bound: From the first limit of a fused layer's projection, to where the GPU sets the pace.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._fusions = [each for part in model.modules() if hasattr(each := vars(part).get(FUSION), "set_aside")]
+        bounds = [each.host_bound for each in self._fusions if isinstance(each, proxy.FusedLayer)]
+        first = min((each.start for each in bounds if each.start > 1), default=1)
+        self.host_bound = range(first, min((each.stop for each in bounds), default=0))
+        self._layers, self._is_aside = len(bounds), False
+
+    def before_step(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_warm_up: bool = False) -> None:
+        """Takes the model's arguments. The runs that warm a graph up must prepare the ops that it will capture."""
+        positions = args[1] if len(args) > 1 else kwargs.get("positions")
+        is_within = isinstance(positions, Tensor) and positions.shape[-1] in self.host_bound
+        is_aside = is_within and not is_warm_up and proxy.is_launched_by_the_host(positions)  # type: ignore[arg-type]
+        if is_aside:
+            passed_on["eager"] += self._layers
+        if is_aside != self._is_aside:
+            self._is_aside = is_aside
+            for fusion in self._fusions:
+                fusion.set_aside(is_aside)

@@ -1,0 +1,55 @@
+"""A step that the host holds up runs none of the plugin's Python in its layers."""
+
+import inspect
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+from rope_kernels.integrations.engines import proxy
+from rope_kernels.integrations.sglang import report
+from tests.integrations.engines.models import HIDDEN
+from tests.integrations.engines.sglang.layers import construct, load
+from tests.integrations.engines.sglang.test_fp8 import MLP
+from tests.support.memory import assert_same_bits
+
+# isort: split
+from sglang.srt.model_executor.runner_utils.capture_mode import model_capture_mode
+from sglang.srt.models.llama import LlamaMLP
+
+pytestmark = pytest.mark.usefixtures("projections")
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.ModuleList([construct(), construct(LlamaMLP, **MLP)])
+
+    def forward(self, x, positions):
+        return self.layers[1](x), "forward" in vars(self.layers[0])
+
+
+@pytest.fixture
+def model(monkeypatch):
+    monkeypatch.setattr(proxy, "is_launched_by_the_host", lambda _: True)
+    return load(Model())
+
+
+@pytest.mark.parametrize(("tokens", "in_graph", "is_ours"), [(16, False, True), (17, False, False), (17, True, True)])
+def test_only_a_step_past_the_limit_and_outside_a_graph_is_spared(tokens, in_graph, is_ours, model):
+    fused, x = report().fused, torch.randn(tokens, HIDDEN)
+    with model_capture_mode() if in_graph else nullcontext():
+        out, is_fused = model.forward(x, torch.arange(tokens))
+    assert (is_fused, "eager" not in report().calls, {"gate_up", "linear"} & set(report().calls) != set()) == (
+        is_ours,
+    ) * 3
+    if not is_ours:
+        assert_same_bits(out, Model().layers[1](x))
+    assert report().fused == fused
+
+
+def test_a_short_step_has_our_layers_again(model, ours):
+    assert not model.forward(torch.randn(17, HIDDEN), positions=torch.arange(17))[1]
+    assert model.forward(torch.randn(4, HIDDEN), torch.arange(4))[1]
+    assert ours == {"projection": 2}
+    assert list(inspect.signature(model.forward).parameters) == ["x", "positions"]
