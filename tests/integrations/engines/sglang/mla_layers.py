@@ -121,6 +121,7 @@ def run_v4(layer, layout="v4"):
         engine.step(pool, SimpleNamespace(slots=()), layers.SLOTS, engine.ForwardMode.DECODE) as batch,
         forward_context(ForwardContext(backend)),
         mock.patch.multiple(norm_rope, **_V4_MODULES),
+        mock.patch.object(deepseek_v4, "_is_cuda", True),
         mock.patch.object(deepseek_v4, "fused_rope_inplace", side_effect=lambda *_, **__: torch.zeros(1)),  # counted
     ):
         layer(layers.hidden_states(), layers.POSITIONS, batch)

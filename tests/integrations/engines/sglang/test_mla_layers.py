@@ -131,6 +131,7 @@ def test_v4s_q_and_row_share_a_launch(model, ours, theirs):
     assert (ours, theirs) == ({"latent": 1}, {})
     assert "with Q" in report().fused["layer"]
     assert_as_sglangs_v4(model, actual)
+    assert theirs == {"fused_q_norm_rope": 1}
 
 
 @pytest.mark.usefixtures("capturing")
