@@ -39,9 +39,8 @@ def test_a_short_prefill_keeps_k_and_v_for_its_backend(kind, ours):
     assert_same_result(actual, run(construct(kind)))
 
 
-def test_a_backend_that_we_do_not_know_gets_k_and_v(monkeypatch, ours):
-    monkeypatch.setattr(engine, "TritonAttnBackend", type("OtherBackend", (engine.TritonAttnBackend,), {}))
-    actual = run(load(construct()), mode=DECODE)
+def test_a_backend_that_we_do_not_know_gets_k_and_v(ours):
+    actual = run(load(construct()), mode=DECODE, backend=type("OtherBackend", (engine.TritonAttnBackend,), {}))
     assert ours == {"projection": 2, "fused": 1}
     assert_same_result(actual, run(construct(), mode=DECODE))
 
