@@ -58,7 +58,7 @@ class FusedLayer:
         _, *names = inspect.signature(self.function).parameters
         self.input = next((index, name) for index, name in enumerate(names) if "position" not in name)
         self._ours, self._theirs = partial(_forward, self), vars(layer).get(method)
-        self.is_aside = self._is_installed = False
+        self.is_aside = self._is_installed = self.got_codes = False
 
     def install(self) -> "FusedLayer":
         vars(self.layer)[self.method], self._is_installed = self._ours, True
@@ -102,7 +102,7 @@ class FusedLayer:
             raise Unsupported(f"its {self.method} has been replaced")
         for variant in self.variants:
             if (change := variant.parts.change()) is None:
-                return variant.description
+                return variant.description + ", but not where its input arrives quantized" * self.got_codes
         raise Unsupported(change)
 
 
@@ -111,6 +111,8 @@ def _forward(fusion: FusedLayer, /, *args: Any, **kwargs: Any) -> Any:
     x = args[index] if index < len(args) else kwargs.get(name)
     # A norm of vLLM's own may have quantized it, as in Qwen3.5.
     if not isinstance(x, (Tensor, tuple)) and (x := fusion.codes_of(x)) is None:
+        if not is_dynamo_compiling():
+            fusion.got_codes = True
         return fusion.current_function()(fusion.layer, *args, **kwargs)
     # The cheaper test of tracing, and the engines trace in no other way.
     if not is_dynamo_compiling() and is_host_bound(x, fusion.host_bound):

@@ -112,6 +112,7 @@ def test_an_input_that_vllm_has_quantized_runs_its_code(layer_by_channel):
     quantized = QuantizedActivation(codes, scales, x.dtype, x.shape, mlp.gate_up_proj._input_quant_key)
     models.assert_close(mlp(quantized), mlp(formulas.dequantize(codes, scales).to(x.dtype)), within=2**-4)
     assert report().calls["gate_up"] == (1, 0)
+    assert report().fused["model.layers.0.mlp"].endswith("but not where its input arrives quantized")
 
 
 def test_and_so_does_one_of_another_dtype(layer_by_channel):
