@@ -7,8 +7,7 @@ from benchmark.engines import report, shapes_page
 from benchmark.markdown import provenance, ratio, table
 
 ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
-NEWEST = "vllm-h100"  # the cases of any other commit are marked
-HEADLINE_MODELS = ("Qwen3-8B", "Llama-3.1-8B", "Qwen3-0.6B")
+HEADLINE_MODELS = ("Qwen3-8B", "Qwen3-8B,fp8", "Qwen3-8B,block8", "Llama-3.1-8B", "Llama-3.1-8B,fp8", "Qwen3-0.6B")
 HEADLINE_COLUMNS = {
     "Decode GPU time, off ÷ on, at batch 1 / 8 / 32 / 128": ("graph 1", "graph 8", "graph 32", "graph 128"),
     "Decode wall time, off ÷ on, at batch 1": ("step 1",),
@@ -46,7 +45,9 @@ def fields() -> dict[str, str]:
 
 def _cases(engine: str, gpu: str) -> list[dict[str, Any]]:
     """Compiled before eager, and whole models before those with fewer layers."""
-    newest = results.read(results.ENGINES, NEWEST)["run"]["commit"]
-    runs = sorted(results.engine_runs(f"{engine}-{gpu}*"), key=lambda each: each["run"]["date"], reverse=True)
-    cases = [case | {"is_older": each["run"]["commit"] != newest} for each in runs for case in each["cases"]]
-    return sorted(cases, key=lambda case: (case["mode"], "noise" in case["model"], "layers=" in case["model"]))
+
+    def place(case: dict[str, Any]) -> tuple[Any, ...]:
+        model = case["model"]
+        return case["mode"], "noise" in model, (*HEADLINE_MODELS, model).index(model), model
+
+    return sorted((case for run in results.engine_runs(f"{engine}-{gpu}*") for case in run["cases"]), key=place)

@@ -29,7 +29,7 @@ def title(case: Case) -> str:
     name, *options = case["model"].split(",")
     words = {"fp8": "FP8 weights", "block8": "block FP8 weights", "kv8": "FP8 cache", "noise": "off against off"}
     details = [words.get(option, f"{option.partition('=')[2]} layers") for option in options]
-    return ", ".join([f"{name} †" if case.get("is_older") else name, *details])
+    return ", ".join([name, *details])
 
 
 def speedups(cases: Sequence[Case], kinds: Iterable[str] = HEADINGS) -> str:

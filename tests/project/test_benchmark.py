@@ -108,13 +108,16 @@ def test_the_docs_are_written_from_the_results(tmp_path):
     [
         ("decode **{} faster in vLLM**", ["vllm-h100"], "Qwen3-8B", "step"),
         ("| Qwen3-8B |…| {} in vLLM", ["vllm-h100"], "Qwen3-8B", "graph"),
-        ("| Qwen3-8B |…and {} † in SGLang", ["sglang-h100"], "Qwen3-8B", "graph"),
-        ("| Qwen3-0.6B |…| {} †,", H100, "Qwen3-0.6B", "graph"),
-        ("| Llama-3.1-8B |…| {} in vLLM", ["vllm-h100"], "Llama-3.1-8B", "graph"),
-        ("| Llama-3.1-8B |…and {} † in SGLang", ["sglang-h100"], "Llama-3.1-8B", "graph"),
-        ("| Qwen3-14B,…| {} †,", H100, "(Qwen3-14B|Qwen2.5-7B|Llama-3.2-3B),.*", "graph"),
-        ("| Phi-4 |…| {} †,", H100, "Phi-4,.*", "graph"),
-        ("| H200 …gain {} † of", ["vllm-h200", "sglang-h200"], ".*-8B(,layers=12)?", "graph"),
+        ("and **{} with FP8 weights**", H100, "Qwen3-8B,fp8", "step"),
+        ("| Qwen3-8B |…and {} in SGLang", ["sglang-h100"], "Qwen3-8B", "graph"),
+        ("| Qwen3-0.6B |…| {},", H100, "Qwen3-0.6B", "graph"),
+        ("| Llama-3.1-8B |…| {} in vLLM", ["vllm-h100-others"], "Llama-3.1-8B", "graph"),
+        ("| Llama-3.1-8B |…and {} in SGLang", ["sglang-h100"], "Llama-3.1-8B", "graph"),
+        ("| Qwen2.5-7B,…| {},", H100, "(Qwen2.5-7B|Llama-3.2-3B),.*", "graph"),
+        ("| Phi-4 |…| {},", H100, "Phi-4,.*", "graph"),
+        ("with FP8 weights |…| {} in vLLM", H100, ".*-8B,fp8", "graph"),
+        ("with FP8 weights |…and {} with block", H100, "Qwen3-8B,block8", "graph"),
+        ("| H200 …gained {} of", ["vllm-h200", "sglang-h200"], ".*-8B(,layers=12)?", "graph"),
     ],
 )
 def test_the_readmes_gains_are_the_results(line, runs, models, kind):

@@ -12,7 +12,7 @@ from tests.integrations.engines.vllm import stand_ins
 
 # isort: split
 import vllm.ir
-from vllm.config import set_current_vllm_config
+from vllm.config import ModelConfig, set_current_vllm_config
 from vllm.distributed import init_distributed_environment, initialize_model_parallel, parallel_state
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
@@ -60,7 +60,8 @@ def capturing():
 @cache
 def _start_one_rank():
     init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/store", 0, "gloo")
-    initialize_model_parallel()
+    with mock.patch.object(ModelConfig, "is_moe", True):  # or a later model with experts would lack their group
+        initialize_model_parallel()
 
 
 def attention_layers(config):
