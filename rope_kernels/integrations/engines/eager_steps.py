@@ -30,7 +30,7 @@ class EagerSwitch:
         """Takes the model's arguments. The runs that warm a graph up must prepare the ops that it will capture."""
         positions = args[1] if len(args) > 1 else kwargs.get("positions")
         is_within = isinstance(positions, Tensor) and positions.shape[-1] in self.host_bound
-        is_aside = is_within and not is_warm_up and proxy.is_launched_by_the_host(positions)  # type: ignore[arg-type]
+        is_aside = is_within and not is_warm_up and proxy.is_launched_by_the_host(positions)
         if is_aside:
             passed_on["eager"] += self._layers
         if is_aside != self._is_aside:

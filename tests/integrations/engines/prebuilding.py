@@ -14,11 +14,11 @@ def kernels(op):
 
 @contextmanager
 def recording_ops():
-    """The ops that run, in the checks at start-up too."""
+    """The ops that run, in the checks at start-up too, and their epilogues, which the plugins prepare as well."""
     ops, execute = set(), rk.Forward._execute
 
     def record(op, *args, **kwargs):
-        ops.add(op)
+        ops.update(filter(None, [op, op.options.get("then")]))
         execute(op, *args, **kwargs)
 
     with mock.patch.object(rk.Forward, "_execute", record):

@@ -63,7 +63,8 @@ def _linear(case: Case, linear: linears.Linear, gemm: Gemm) -> Iterator[Prepare]
     if linear.role == "gate_up":
         gate = partial(partial, projections.activation_op, linears.activation_name(case.layer.config), gemm.rows // 2)
         epilogues += [gate(each, case.dtype, META) for each in (None, GROUPS if is_per_token else gemm.x_format)]
-        yield from (gate(each, case.dtype, META) for each in (None, gemm.x_format))
+        yield gate(gemm.x_format, case.dtype, META)
+    yield from epilogues[1:]  # the plugins prepare each by itself too
     if gemm.x_format:
         yield partial(projections.activation_op, IDENTITY, gemm.columns, gemm.x_format, case.dtype, META)
     for x_format, then in product(x_formats, epilogues):
