@@ -20,7 +20,8 @@ class EagerSwitch:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._fusions = [each for part in model.modules() if hasattr(each := vars(part).get(FUSION), "set_aside")]
+        fusions: list[Any] = [vars(part).get(FUSION) for part in model.modules()]
+        self._fusions = [each for each in fusions if hasattr(each, "set_aside")]
         bounds = [each.host_bound for each in self._fusions if isinstance(each, proxy.FusedLayer)]
         first = min((each.start for each in bounds if each.start > 1), default=1)
         self.host_bound = range(first, min((each.stop for each in bounds), default=0))
@@ -28,7 +29,7 @@ class EagerSwitch:
 
     def before_step(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_warm_up: bool = False) -> None:
         """Takes the model's arguments. The runs that warm a graph up must prepare the ops that it will capture."""
-        positions = args[1] if len(args) > 1 else kwargs.get("positions")
+        positions: Any = args[1] if len(args) > 1 else kwargs.get("positions")
         is_within = isinstance(positions, Tensor) and positions.shape[-1] in self.host_bound
         is_aside = is_within and not is_warm_up and proxy.is_launched_by_the_host(positions)
         if is_aside:
