@@ -58,7 +58,9 @@ def visits(spec, tiling, tokens, token, tile):
             count(counts, exists, token, column)
         return counts, np.ones_like(counts)
     rotation, share = spec.rotation, spec.tiles(tiling)
-    counts = np.zeros((tokens, 3, max(spec.q_heads, spec.k_heads), rotation.head_dim), int)
+    is_fused = isinstance(spec, FusedSpec)
+    q_heads = spec.q_heads * (2 if is_fused and spec.q_gate else 1)
+    counts = np.zeros((tokens, 3, max(q_heads, spec.k_heads), rotation.head_dim), int)
     tensor, heads, cells = share.locate(tile)
     for head, head_exists in heads:
         for channel, exists in (chunk for cell in cells for chunk in share.chunks(cell)):
@@ -67,8 +69,8 @@ def visits(spec, tiling, tokens, token, tile):
     window = (
         slice(None) if spec.whole_head else slice(rotation.rotary_offset, rotation.rotary_offset + rotation.rotary_dim)
     )
-    v_heads = spec.k_heads if isinstance(spec, FusedSpec) and spec.cache_dtype else 0
-    for place, total in enumerate((spec.q_heads, spec.k_heads, v_heads)):
+    v_heads = spec.k_heads if is_fused and (spec.cache_dtype or spec.v_out) else 0
+    for place, total in enumerate((q_heads, spec.k_heads, v_heads)):
         expected[:, place, :total, window] = 1
     return counts, expected
 
