@@ -207,7 +207,15 @@ def test_a_device_that_cannot_run_an_op_is_asked_once_and_a_full_one_again(error
 
 
 @pytest.mark.parametrize(
-    "use", [lambda x: x * 2, torch.tanh, lambda x: x[0], lambda x: x.float(), lambda x: torch.ones(1) + x]
+    "use",
+    [
+        lambda x: (x * 2).float(),  # the product with a number is deferred too
+        lambda x: x * torch.ones(1),
+        torch.tanh,
+        lambda x: x[0],
+        lambda x: x.float(),
+        lambda x: torch.ones(1) + x,
+    ],
 )
 def test_deferred_values_cannot_be_read(use):
     with pytest.raises((TypeError, AttributeError)):
