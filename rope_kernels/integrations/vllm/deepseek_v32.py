@@ -15,6 +15,7 @@ from torch import Tensor
 import rope_kernels as rk
 from rope_kernels.integrations.engines.calls import prepared
 from rope_kernels.integrations.engines.fallbacks import REFUSALS, Unsupported, fall_back, passed_on, served
+from rope_kernels.integrations.engines.gemms import FP8
 from rope_kernels.integrations.engines.hooks import HookSet
 from rope_kernels.integrations.engines.latent import Served, cache_latent
 from rope_kernels.integrations.engines.plugin import FUSION
@@ -25,7 +26,6 @@ from rope_kernels.ops.indexer.spec import HEAD_DIM, KeyScales
 from rope_kernels.runtime.tracing import is_compiling
 
 NAME = "deepseek_v32_prologue"
-FP8 = torch.float8_e4m3fn
 
 
 class Row(NamedTuple):

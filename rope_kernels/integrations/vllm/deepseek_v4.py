@@ -9,6 +9,7 @@ from torch import Tensor
 import rope_kernels as rk
 from rope_kernels.integrations.engines.calls import prepared
 from rope_kernels.integrations.engines.fallbacks import Unsupported
+from rope_kernels.integrations.engines.gemms import FP8
 from rope_kernels.integrations.engines.hooks import HookSet, Swap
 from rope_kernels.integrations.engines.latent import (
     STATIC,
@@ -26,7 +27,6 @@ from rope_kernels.ops.indexer.spec import HEAD_DIM
 from rope_kernels.ops.latent.cache import CacheFormat, PackedFormat
 from rope_kernels.quantization import layouts
 
-FP8 = torch.float8_e4m3fn
 BY_WIDTH: dict[int, PackedFormat] = {584: "v4", 528: "v4.1", 288: "v4.1-fp4"}
 
 _fp8 = cache(rk.FP8)

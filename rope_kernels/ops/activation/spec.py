@@ -6,7 +6,7 @@ from typing import Literal
 
 from rope_kernels.ops.activation.language import Formula, Gating
 from rope_kernels.spec import Index, Quantizer, Spec, Tiling
-from rope_kernels.tiling import MAX_THREADS, WARP, ceil_div
+from rope_kernels.tiling import MAX_THREADS, WARP, ceil_div, whole_warps
 
 # The most vectors of a row that a thread keeps in registers while the row's scale is found. A longer row keeps half
 # as many, since its further passes need registers too.
@@ -122,7 +122,7 @@ class RowTiles:
         self.lanes = quantizer.group // tiling.vector if quantizer and quantizer.group else 1
         threads, self.team_size = ceil_div(self.vectors, tiling.repeat * self.lanes) * self.lanes, WARP
         if spec.is_per_token and threads > WARP:
-            threads = self.team_size = min(MAX_THREADS, ceil_div(threads, WARP) * WARP)
+            threads = self.team_size = min(MAX_THREADS, whole_warps(threads))
         elif spec.is_per_token:
             threads = 1 << (threads - 1).bit_length()
         self.threads_per_token, self.passes = threads, ceil_div(self.vectors, threads * tiling.repeat)

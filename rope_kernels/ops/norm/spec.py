@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import gcd
 
 from rope_kernels.spec import Index, Norm, Quantizer, Spec, Tiling
-from rope_kernels.tiling import MAX_THREADS, WARP, ceil_div
+from rope_kernels.tiling import MAX_THREADS, WARP, ceil_div, whole_warps
 
 # A row stays in the registers of one block.
 MAX_WIDTH = 2**15
@@ -57,7 +57,7 @@ class NormTiles:
     def __init__(self, spec: NormSpec, tiling: Tiling) -> None:
         self.vector, self.repeat, self.vectors = tiling.vector, tiling.repeat, spec.width // tiling.vector
         threads = ceil_div(self.vectors, tiling.repeat)
-        self.threads_per_token = ceil_div(threads, WARP) * WARP if threads > WARP else 1 << (threads - 1).bit_length()
+        self.threads_per_token = whole_warps(threads) if threads > WARP else 1 << (threads - 1).bit_length()
         self.bytes_read = tiling.repeat * tiling.vector * spec.dtype.itemsize * (1 + spec.has_residual)
         self.bytes_written = self.bytes_read
 

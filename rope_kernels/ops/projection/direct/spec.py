@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from rope_kernels.ops.projection.epilogues import VALUES_PER_THREAD
 from rope_kernels.ops.projection.spec import MAX_CLUSTER, ProjectionSpec, usable_sms
 from rope_kernels.spec import Tiling
-from rope_kernels.tiling import MAX_THREADS, REGISTERS_PER_LANE, WARP, ceil_div
+from rope_kernels.tiling import MAX_THREADS, REGISTERS_PER_LANE, WARP, ceil_div, whole_warps
 
 # More would not fit in the registers, so further tokens get blocks of their own.
 BLOCK_TOKENS = 32
@@ -139,7 +139,7 @@ class DirectTiles:
         self.rows = ceil_div(self.used_rows, warp_rows) * warp_rows
         self.mma_threads = self.rows // warp_rows * spec.split_k * WARP
         self.first_epilogue_thread = 0 if tiling.reuse_mma_warps else self.mma_threads
-        epilogue_threads = ceil_div(tiling.lanes * self.tokens, WARP) * WARP
+        epilogue_threads = whole_warps(tiling.lanes * self.tokens)
         self.threads = max(self.mma_threads, self.first_epilogue_thread + epilogue_threads)
 
         registers = _registers(tiling.k_unroll, tiling.repeat, self.tokens, spec.epilogue.values)

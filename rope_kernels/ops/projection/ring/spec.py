@@ -5,7 +5,7 @@ from typing import Any
 
 from rope_kernels.ops.projection.spec import PROMOTION_COLUMNS, SCALE_BLOCK, WIDE_TOKENS, ProjectionSpec
 from rope_kernels.spec import BOX_BYTES, TensorMapSpec, Tiling
-from rope_kernels.tiling import WARP, ceil_div
+from rope_kernels.tiling import WARP, ceil_div, whole_warps
 
 WARPGROUP = 4 * WARP
 # One `wgmma` takes this many weight rows, and each of its warps a quarter of them.
@@ -116,7 +116,7 @@ class RingSpec(ProjectionSpec):
         most = max(1, room // STAGES // tiles.stage_bytes)
         k_unroll = max(count for count in range(1, most + 1) if self.k_blocks % count == 0)
         stages = min(max(2, room // (k_unroll * tiles.stage_bytes)), self.k_blocks // k_unroll, MAX_STAGES)
-        items = ceil_div(tiles.lanes * ceil_div(tokens, self.split_k), WARP) * WARP
+        items = whole_warps(tiles.lanes * ceil_div(tokens, self.split_k))
         early = (
             min(items, MAX_EPILOGUE_THREADS) if self.epilogue.has_own_loads and repeat * tokens <= WIDE_TOKENS else 0
         )
