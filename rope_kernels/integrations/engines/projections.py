@@ -12,6 +12,7 @@ from rope_kernels.integrations.engines import settings, start_check
 from rope_kernels.integrations.engines.calls import prepared
 from rope_kernels.integrations.engines.fallbacks import REFUSALS, Unsupported, fall_back, passed_on, served
 from rope_kernels.integrations.engines.gemms import GEMMS, GROUPS, Gemm, Operand, Weights, allocate
+from rope_kernels.integrations.engines.replacement import Replacement
 from rope_kernels.integrations.engines.token_limits import takes_16_bits, token_limit
 from rope_kernels.ops.projection.epilogues import IDENTITY
 from rope_kernels.ops.projection.spec import SCALE_BLOCK
@@ -111,17 +112,12 @@ class ProjectedLinear:
         if HAS_EPILOGUE not in vars(layer):
             require_same_product(layer, gemm, self.max_tokens)
         # On the instance, since the engines tell methods apart by their exact class.
-        self._ours: Any = None  # layers may share a method, which then is the first one's to switch
-        if "apply" not in vars(self.method):
-            self._ours = self.method.apply = partial(apply, self.method.apply)
+        self._replacement = Replacement(self.method, "apply", partial(apply, self.method.apply))
+        self.set_aside(False)
 
     def set_aside(self, is_aside: bool) -> None:
-        """Give the method the engine's `apply`, or ours again. One that other code has set stays."""
-        namespace = vars(self.method)
-        if self._ours and not is_aside:
-            namespace.setdefault("apply", self._ours)
-        elif self._ours and namespace.get("apply") is self._ours:
-            del namespace["apply"]
+        if self._replacement.theirs is None:  # layers may share a method, which then is the first one's to switch
+            self._replacement.set_aside(is_aside)
 
     def describe(self) -> str:
         if self.layer.quant_method is not self.method:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from rope_kernels.integrations.engines.fallbacks import Unsupported, passed_on
+from rope_kernels.integrations.engines.replacement import Replacement
 from rope_kernels.integrations.guards import CheckedParts
 
 
@@ -57,24 +58,17 @@ class FusedLayer:
         self.host_bound, self.max_tokens = host_bound, host_bound.start - 1
         _, *names = inspect.signature(self.function).parameters
         self.input = next((index, name) for index, name in enumerate(names) if "position" not in name)
-        self._ours, self._theirs = partial(_forward, self), vars(layer).get(method)
-        self.is_aside = self._is_installed = self.got_codes = False
+        self._replacement = Replacement(layer, method, partial(_forward, self))
+        self._theirs = self._replacement.theirs
+        self.is_aside = self.got_codes = False
 
     def install(self) -> "FusedLayer":
-        vars(self.layer)[self.method], self._is_installed = self._ours, True
+        self.set_aside(False)
         return self
 
     def set_aside(self, is_aside: bool) -> None:
-        """Give the layer the engine's `forward`, or ours again. One that other code has set meanwhile stays."""
-        old, new = (self._ours, self._theirs) if is_aside else (self._theirs, self._ours)
-        self.is_aside, namespace = is_aside, vars(self.layer)
-        if namespace.get(self.method) is not old:
-            return
-        self._is_installed = not is_aside
-        if new is None:
-            namespace.pop(self.method, None)
-        else:
-            namespace[self.method] = new
+        self.is_aside = is_aside
+        self._replacement.set_aside(is_aside)
 
     def run(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Call the engine's `forward` with `layer` as `self`: the layer itself, or a variant's proxy."""
@@ -98,7 +92,7 @@ class FusedLayer:
     def describe(self) -> str:
         if self.current_function() is not self.function:
             raise Unsupported(f"its class's {self.method} has been replaced")
-        if not self._is_installed and vars(self.layer).get(self.method) is not self._theirs:
+        if not self._replacement.is_installed and vars(self.layer).get(self.method) is not self._theirs:
             raise Unsupported(f"its {self.method} has been replaced")
         for variant in self.variants:
             if (change := variant.parts.change()) is None:

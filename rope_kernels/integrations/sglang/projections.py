@@ -26,6 +26,7 @@ from rope_kernels.integrations.engines.projections import (
     is_within,
     linear,
 )
+from rope_kernels.integrations.engines.replacement import Replacement
 from rope_kernels.integrations.engines.token_limits import token_limit
 from rope_kernels.integrations.guards import CheckedParts
 from rope_kernels.integrations.sglang import fp8, plugin
@@ -86,12 +87,8 @@ class ProjectedGate:
         )
         self.theirs, self.parts = mlp.dual_gemm, CheckedParts(mlp, *parts)
         setattr(gate_up, HAS_EPILOGUE, True)
-        self._of_mlp, mlp.dual_gemm = vars(mlp), self
-
-    def set_aside(self, is_aside: bool) -> None:
-        old, new = (self, self.theirs) if is_aside else (self.theirs, self)
-        if self._of_mlp["dual_gemm"] is old:
-            self._of_mlp["dual_gemm"] = new
+        self.set_aside = Replacement(mlp, "dual_gemm", self).set_aside
+        self.set_aside(False)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("theirs"), name)
