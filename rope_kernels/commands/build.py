@@ -64,7 +64,7 @@ def needed_variants(options: argparse.Namespace) -> Iterator[Variant]:
 
 
 def _variants(op: rk.Forward, arch: Architecture, sms: int | None) -> list[Variant]:
-    variants = [each for by_tiling in op._variants(arch, sms).values() for each in by_tiling.values()]
+    variants = op._distinct_variants(arch, sms)
     for variant in variants:
         variant.require_supported()
     return variants

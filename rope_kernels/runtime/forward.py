@@ -143,8 +143,7 @@ class Forward(ABC):
             ValueError: The architecture is unknown, or older than `sm_80`.
             RuntimeError: The DSL is missing or too old, or the architecture lacks FP8 and the op needs it.
         """
-        by_mode = self._variants(Architecture.named(arch)).values()
-        return tuple(map(compiler.artifact, dict.fromkeys(each for variants in by_mode for each in variants.values())))
+        return tuple(map(compiler.artifact, self._distinct_variants(Architecture.named(arch))))
 
     def refill_table(self) -> None:
         """Write the table again at its address, after its memory was wiped. An op with no table does nothing.
@@ -219,6 +218,10 @@ class Forward(ABC):
             parameters = declaration.parameters(spec.unused())
             variants[mode] = {tiling: Variant(spec, tiling, parameters, pdl, arch) for tiling in spec.tilings()}
         return variants
+
+    def _distinct_variants(self, arch: Architecture, sm_count: int | None = None) -> list[Variant]:
+        by_mode = self._variants(arch, sm_count).values()
+        return list(dict.fromkeys(each for variants in by_mode for each in variants.values()))
 
     def _prepare(self, device: torch.device, backend: Backend) -> None:
         variants = self._variants(devices.architecture(device), devices.sm_count(device)) if backend == "cute" else {}
