@@ -33,8 +33,7 @@ def has(folder: Path, key: Key) -> bool:
 
 
 def _read(folder: Path, key: Key) -> Code:
-    if not source.is_as_imported():
-        raise Miss("this package has changed since it was imported")
+    _require_true_keys()
     try:
         names = os.listdir(folder)
     except OSError as error:
@@ -46,6 +45,14 @@ def _read(folder: Path, key: Key) -> Code:
         except Miss as error:
             miss = error
     raise miss or Miss(_why_absent(names, key))
+
+
+@functools.cache
+def _require_true_keys() -> None:
+    """Keys have the source's digest, which is taken once. So one success holds, and spares each kernel the walk."""
+    source.digest()
+    if not source.is_as_imported():
+        raise Miss("this package has changed since it was imported")
 
 
 def _why_absent(names: list[str], key: Key) -> str:

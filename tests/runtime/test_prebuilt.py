@@ -23,6 +23,7 @@ def forget(monkeypatch):
     monkeypatch.setattr(compiler, "_compiled_here", set())
     monkeypatch.setattr(entries, "unloadable", {})
     prebuilt._log_once.cache_clear()
+    prebuilt._require_true_keys.cache_clear()
 
 
 @pytest.fixture

@@ -45,10 +45,9 @@ class Deferred:
     @property
     def shape(self) -> tuple[Any, ...]:
         known = [size for size in self._sizes if not _is_inferred(size)]
-        if self.columns is None:
-            elements = self.source.numel()
-        else:
-            elements = prod([*self.source.shape[:-1], self.columns[1] - self.columns[0]])
+        elements = self.source.numel()
+        if self.columns is not None:
+            elements = elements // self.source.shape[-1] * (self.columns[1] - self.columns[0])
         return tuple([elements // prod(known) if _is_inferred(size) else size for size in self._sizes])
 
     def size(self, dim: int) -> Any:
