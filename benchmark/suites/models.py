@@ -69,9 +69,13 @@ class Attention(Workload):
     def cache_dtype(self) -> torch.dtype:
         return FP8 if self.fp8_cache else DTYPE
 
+    @property
+    def read_q_heads(self) -> int:
+        return self.q_heads
+
     def construct_with(self, **options: Any) -> rk.Forward:
         return rk.FusedRoPEForward(
-            num_heads=self.q_heads, num_kv_heads=self.k_heads, head_dim=self.head_dim, rotary_dim=self.rotary_dim,
+            num_heads=self.read_q_heads, num_kv_heads=self.k_heads, head_dim=self.head_dim, rotary_dim=self.rotary_dim,
             v_head_dim=self.v_dim, qk_norm=self.norm_offset is not None, weight_offset=self.norm_offset or 0.0, eps=EPS,
             v_norm=self.v_norm, v_multiplier=self.v_multiplier, q_gate=self.q_gate, cache_dtype=self.cache_dtype,
             mrope_section=MROPE_SECTION if self.mrope else None, mrope_interleaved=self.mrope, short_slots=True,
@@ -131,7 +135,9 @@ class Attention(Workload):
         if self.fp8_cache:
             arguments |= {"k_scale": buffers.scale, "v_scale": buffers.scale}
         gate = [self.new_q(buffers, DTYPE)] * self.q_gate
-        op, inputs = self.op(buffers.x.device), buffers.x.split(self.widths, dim=1)
+        op, inputs = self.op(buffers.x.device), list(buffers.x.split(self.widths, dim=1))
+        if self.read_q_heads < self.q_heads:
+            inputs[0] = arguments["q_out"] = inputs[0][:, : self.head_dim]
         arguments |= dict(zip(["gate_out"], gate, strict=False))
 
         def call() -> Sequence[Tensor]:
@@ -217,6 +223,11 @@ class InSglang(Attention):
     @property
     def changes_v(self) -> bool:
         return self.v_norm or self.v_multiplier != 1
+
+    @property
+    def read_q_heads(self) -> int:
+        """The plugin passes one head of a Q that stays as it is."""
+        return self.q_heads if self.rotary_dim or self.norm_offset is not None else 1
 
     @property
     def has_fast_rope(self) -> bool:

@@ -1,9 +1,13 @@
 """The plugins' token limits, against the stored times of `benchmark.shapes`."""
 
+from dataclasses import replace
+
 import pytest
+import torch
 
 from benchmark import results, shapes
 from rope_kernels.integrations.engines import token_limits
+from rope_kernels.integrations.engines.gemms import Gemm
 
 RUNS = results.engine_runs("shapes-*")
 each_gpu = pytest.mark.parametrize("stored", RUNS, ids=lambda stored: stored["run"]["device"])
@@ -33,3 +37,9 @@ def test_no_projection_runs_where_it_lost(stored):
 def test_most_clear_gains_are_taken(stored):
     taken = [projected for _, projected, ratio in ratios(stored) if ratio > 1.05]
     assert sum(taken) > 0.8 * len(taken)
+
+
+def test_an_eager_fp8_layer_needs_twice_the_tokens_to_hide_the_host():
+    plain = Gemm("", 6144, 4096, torch.bfloat16, multiply=print)
+    gemms = None, plain, replace(plain, weight_format="fp8_channel")
+    assert [token_limits.gpu_bound_tokens(6144 * 4096, gemm) for gemm in gemms] == [1986, 1986, 3973]

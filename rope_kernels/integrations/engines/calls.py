@@ -12,6 +12,9 @@ from rope_kernels.integrations.engines.fallbacks import Unsupported
 
 Op = TypeVar("Op", bound=rk.Forward)
 
+# The slot of a batch's padding rows, which SGLang keeps clean.
+SGLANG_PADDING = {"padding_slot": 0}
+
 
 def prepared(kind: type[Op], like: Tensor, **options: Any) -> Op:
     """The op with these options, for the dtype and device of `like`. It is kept, as a CUDA graph may capture it."""

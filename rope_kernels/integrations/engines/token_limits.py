@@ -60,9 +60,13 @@ def takes_16_bits(rows: int, columns: int) -> bool:
     return rows * columns <= 5e6 or (3840 <= rows <= 4224 and 3072 < columns <= 4096)
 
 
-def gpu_bound_tokens(qkv_weights: int) -> int:
-    """The fewest tokens at which an eager attention layer gains by its fused launch, despite the host time."""
-    return GPU_BOUND_PRODUCTS // qkv_weights
+def gpu_bound_tokens(qkv_weights: int, gemm: Gemm | None = None) -> int:
+    """The fewest tokens at which an attention layer with no graph gains by its fused launch, despite the host time.
+
+    Args:
+        gemm: That of an eager layer's QKV projection. In FP8 the GPU is done sooner, and the host has more to launch.
+    """
+    return GPU_BOUND_PRODUCTS * (2 if gemm and gemm.weight_format else 1) // qkv_weights
 
 
 def _plain_limit(rows: int, columns: int, is_h200: bool) -> int:

@@ -10,7 +10,7 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.layers.rotary_embedding import MRotaryEmbedding, RotaryEmbedding
 from torch import Tensor, nn
 
-from rope_kernels.integrations.engines.calls import mrope_options
+from rope_kernels.integrations.engines.calls import SGLANG_PADDING, mrope_options
 from rope_kernels.integrations.engines.deferred import Deferred, computed, multiplied, normed, rotated
 from rope_kernels.integrations.engines.fallbacks import Unsupported, passed_on
 from rope_kernels.integrations.engines.hooks import inherits
@@ -22,7 +22,6 @@ from rope_kernels.integrations.engines.token_limits import gpu_bound_tokens, tok
 from rope_kernels.integrations.sglang import projections
 from rope_kernels.integrations.sglang.attention_check import require_same_results
 from rope_kernels.integrations.sglang.gated import GATED
-from rope_kernels.integrations.sglang.pool import PADDING_SLOT
 from rope_kernels.integrations.sglang.prologue import Prologue
 from rope_kernels.integrations.sglang.releases import OWN_KERNELS, RELEASES
 from rope_kernels.runtime.tracing import is_compiling
@@ -86,7 +85,7 @@ def fuse(device: torch.device, layer: Any) -> FusedLayer:
     if max_tokens:
         setattr(qkv_proj, HAS_EPILOGUE, True)
     qkv_weights = qkv_proj.input_size * sum(qkv_proj.output_partition_sizes)
-    host_bound = range(max_tokens + 1, gpu_bound_tokens(qkv_weights))
+    host_bound = range(max_tokens + 1, gpu_bound_tokens(qkv_weights, gemm))
     fusion = FusedAttention(layer, variants, host_bound, "self_attention" if gate_method else "forward")
     fusion.prologue = prologue
     return fusion.install()
@@ -175,7 +174,7 @@ def _ops(like: Tensor, attn: Any, rope: Any, norms: dict[str, Any], is_gated: bo
     options = {"num_heads": attn.tp_q_head_num, "num_kv_heads": attn.tp_k_head_num, "head_dim": attn.head_dim}
     rope_options = {} if rope is None else {"interleaved": not rope.is_neox_style, **mrope_options(rope)}
     norm_options = _norm_options(next(iter(norms.values())), attn.head_dim) if norms else {}
-    cache_options = {"short_slots": True, "padding_slot": PADDING_SLOT}
+    cache_options = {"short_slots": True, **SGLANG_PADDING}
     return PrologueOps(like, options | {"q_gate": is_gated}, rope_options, norm_options, cache_options)
 
 

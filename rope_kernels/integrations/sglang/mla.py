@@ -19,12 +19,12 @@ from sglang.srt.model_executor.runner_utils.capture_mode import get_is_capture_m
 from torch import Tensor, nn
 
 from rope_kernels.integrations.engines import start_check
+from rope_kernels.integrations.engines.calls import SGLANG_PADDING
 from rope_kernels.integrations.engines.fallbacks import REFUSALS, Unsupported, fall_back, passed_on, served
 from rope_kernels.integrations.engines.hooks import HookSet, inherits
 from rope_kernels.integrations.engines.latent import STATIC, cache_latent, unit_scale
 from rope_kernels.integrations.engines.releases import resolve
 from rope_kernels.integrations.guards import CheckedParts
-from rope_kernels.integrations.sglang.pool import PADDING_SLOT
 from rope_kernels.integrations.sglang.releases import (
     MLA_BACKENDS,
     MLA_LAYERS,
@@ -57,7 +57,7 @@ class Step:
 
     def launch(self, rows: Tensor, slots: Tensor, cache_format: CacheFormat, latent: Tensor, k_pe: Tensor) -> None:
         rope, norm, tail = self.layer.rotary_emb, self.norm, k_pe if k_pe.shape[-1] else None
-        options = {"norm": "latent", "eps": norm.variance_epsilon, "padding_slot": PADDING_SLOT}
+        options = {"norm": "latent", "eps": norm.variance_epsilon, **SGLANG_PADDING}
         turning: dict[str, Any] = {}
         if rope is not None:
             options["interleaved"] = not rope.is_neox_style

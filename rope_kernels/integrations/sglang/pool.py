@@ -15,9 +15,6 @@ from rope_kernels.dtypes import FP8_DTYPES
 from rope_kernels.integrations.engines.fallbacks import Unsupported
 from rope_kernels.integrations.sglang.releases import BACKENDS
 
-# The slot of a batch's padding rows, which SGLang keeps clean.
-PADDING_SLOT = 0
-
 
 def known_backend(batch: Any) -> Any:
     """The backend that attends for this batch, from inside any that only choose one, or None if we do not know it."""

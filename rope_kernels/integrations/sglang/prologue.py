@@ -44,6 +44,9 @@ class Steps(NamedTuple):
     def sources(self) -> tuple[Tensor, Tensor, Tensor]:
         return self.q.source, self.k.source, self.v.source
 
+    def changes_q(self) -> bool:
+        return self.q.norm is not None or self.q.rope is not None
+
     def changes_v(self) -> bool:
         return self.v.norm is not None or self.v_multiplier != 1
 
@@ -132,7 +135,11 @@ class Prologue:
         (query, key, value), tensors, changes_v = steps.sources(), self._arguments(steps), steps.changes_v()
         q_out = query if steps.q.gate is None else self._new_query(query)
         outputs = {"q_out": q_out, "k_out": key, "v_out": value if changes_v else None}
-        op = self._op(steps, tensors, target, changes_v)
+        if steps.changes_q():
+            op = self._op(steps, tensors, target, changes_v)
+        else:  # reading all of it would cost a long prefill more than the launch saves
+            op = self._op(steps, tensors, target, changes_v, num_heads=1)
+            query = outputs["q_out"] = query.flatten(1)[:, : self.attn.head_dim]
         op.execute(query, key, value if target or changes_v else None, **outputs, **tensors, **target)
         return q_out, key, value
 
@@ -164,8 +171,9 @@ class Prologue:
             self.unwritten = unwritten
         return target
 
-    def _op(self, steps: Steps, tensors: dict[str, Any], target: dict[str, Tensor], v_out: bool) -> Any:
-        options: dict[str, Any] = {"cache_dtype": target["k_cache"].dtype} if target else {}
+    def _op(self, steps: Steps, tensors: dict[str, Any], target: dict[str, Tensor], v_out: bool, **options: Any) -> Any:
+        if target:
+            options["cache_dtype"] = target["k_cache"].dtype
         if target or v_out:
             options |= {"v_head_dim": self.attn.v_head_dim, "v_out": v_out}
             options |= {"v_norm": steps.v.norm is not None, "v_multiplier": steps.v_multiplier}

@@ -113,7 +113,7 @@ def fuse(config: Any, model: nn.Module, layer: Any) -> FusedLayer:
 
     is_neox = rotation.is_neox if rotation else steps.rope is None or steps.rope.is_neox_style
     ops = _ops(config, attn, steps, is_neox)
-    gpu_bound = gpu_bound_tokens(linears.input_width(layer) * sum(_widths(attn, steps)))
+    gpu_bound = gpu_bound_tokens(linears.input_width(layer) * sum(_widths(attn, steps)), gemm)
     parts = steps.q_norm, steps.k_norm, steps.v_norm, steps.rope, is_neox, steps.v_multiplier, steps.split_gate
     attn.rope_kernels_prologue = Prologue(ops, gemm, *parts, our_pass(config) is not None)
     host_bound = range(max_tokens + 1, gpu_bound)

@@ -10,7 +10,8 @@ import rope_kernels as rk
 from rope_kernels.checks.options import finite
 from rope_kernels.configs import fused_options, geometry, rope_options
 from rope_kernels.configs.norm import OtherNormError
-from rope_kernels.integrations.engines.forecast.case import SGLANG_PADDING, Case, Prepare
+from rope_kernels.integrations.engines.calls import SGLANG_PADDING
+from rope_kernels.integrations.engines.forecast.case import Case, Prepare
 from rope_kernels.integrations.engines.gemms import FP8
 
 Options = dict[str, Any]
@@ -49,6 +50,9 @@ def _rotations(case: Case) -> Iterator[Prepare]:
 def _launches(case: Case, options: Options) -> Iterator[Prepare]:
     """One prologue by itself. Where it changes V, SGLang has it write V back, as its backends may read that."""
     caches = options["cache_dtype"] is not None
+    changes_q = options["qk_norm"] or options.get("rotary_dim") != 0
+    if not (changes_q or case.is_vllm):
+        options = options | {"num_heads": 1}
     if not caches:
         yield case.prepare(rk.FusedRoPEForward, **options)
     for of_v in _steps_of_v(case):

@@ -15,7 +15,6 @@ from rope_kernels.integrations.engines.calls import prepared
 
 ENGINES = ("vllm", "sglang")
 META = torch.device("meta")
-SGLANG_PADDING = {"padding_slot": 0}
 
 # Gives an op, or raises `Unsupported`.
 Prepare = Callable[[], rk.Forward]

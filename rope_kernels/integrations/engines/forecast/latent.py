@@ -14,7 +14,8 @@ from rope_kernels.configs import geometry, latent
 from rope_kernels.configs.aliases import EPS
 from rope_kernels.configs.family import Norm
 from rope_kernels.configs.section import count, list_of
-from rope_kernels.integrations.engines.forecast.case import SGLANG_PADDING, Case, Prepare
+from rope_kernels.integrations.engines.calls import SGLANG_PADDING
+from rope_kernels.integrations.engines.forecast.case import Case, Prepare
 from rope_kernels.integrations.engines.gemms import FP8
 from rope_kernels.integrations.engines.latent import STATIC, latent_op
 from rope_kernels.ops.indexer.spec import HEAD_DIM, KeyScales

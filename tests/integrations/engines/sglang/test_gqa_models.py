@@ -1,5 +1,7 @@
 """The most-served models that have no MLA, in SGLang's real attention layers and over their real pools."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -40,6 +42,14 @@ def test_an_fp8_pool(name, ours, theirs):
     actual = run(name, load(construct(name)), dtype=torch.float8_e4m3fn)
     assert (ours, set(theirs) - GATE) == ({"fused": 1}, set())
     assert_same_result(actual, run(name, construct(name), dtype=torch.float8_e4m3fn), within=2**-4)  # a step of FP8
+
+
+def test_a_q_that_needs_nothing_is_hardly_read():
+    layer = load(construct("Nemotron 3"))
+    with mock.patch.object(rk.FusedRoPEForward, "execute", autospec=True) as execute:
+        run("Nemotron 3", layer, dtype=torch.float8_e4m3fn)
+    _, q, *_ = execute.call_args.args
+    assert q.shape[1] == layer.attn.head_dim < layer.q_size
 
 
 @pytest.mark.parametrize("name", ["MiMo V2", "Gemma 4"])
