@@ -319,6 +319,7 @@ MODELS: dict[str, dict[str, Any]] = {
     },
     "Hy3": {"q_heads": 16, "k_heads": 2, "head_dim": 128, "rotary_dim": 128, "norm_offset": 0.0},
     "Qwen3.5": {"q_heads": 24, "k_heads": 4, "mrope": True, **_GATED},
+    "Qwen3-Next": {"q_heads": 16, "k_heads": 2, **_GATED},
     "Nemotron 3": {"q_heads": 32, "k_heads": 2, "head_dim": 128, "rotary_dim": 0},
     "gpt-oss": {"q_heads": 64, "k_heads": 8, "head_dim": 64, "rotary_dim": 64},
     "Gemma 4": {"q_heads": 32, "k_heads": 16, "head_dim": 256, "rotary_dim": 256, "norm_offset": 0.0, "v_norm": True},

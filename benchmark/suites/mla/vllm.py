@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -133,21 +133,23 @@ class KimiDecode(Hook):
         b = self.step(tokens, 576, device)
         b.q = random(self.heads, tokens, 512, device=device).transpose(0, 1), projected_q_pe(tokens, self.heads, device)
         b.row = random(tokens, 512, device=device), random(tokens, 576, device=device)[:, 512:]
-        b.q_out = torch.zeros(tokens, self.heads, 576, dtype=FP8, device=device)
+        b.q_out = torch.zeros(tokens, self.heads, 576, dtype=FP8 if self.is_static else DTYPE, device=device)
         return b
 
     def bytes_a_token(self) -> int:
-        return 3 * 576 * self.heads + self.row_bytes(576)
+        return (3 if self.is_static else 4) * 576 * self.heads + self.row_bytes(576)
 
     def ours(self, buffers: Buffers) -> Call:
-        return self._call(buffers, kimi_mla.kimi_k3_decode_fp8_insert)
+        unscaled = partial(kimi_mla.kimi_k3_decode_insert, self.cache_format)
+        return self._call(buffers, kimi_mla.kimi_k3_decode_fp8_insert if self.is_static else unscaled)
 
     def peers(self) -> dict[str, Provider]:
-        name = "fused_kimi_k3_mla_decode_q_concat_kv_cache_fp8_insert"
+        kind = "kv_cache_fp8" if self.is_static else "ds_mla" if self.cache_format else "kv_cache"
+        name = f"fused_kimi_k3_mla_decode_q_concat_{kind}_insert"
         return {"vLLM": lambda b: self._call(b, getattr(peers.vllm_ops(), name))}
 
     def _call(self, b: Buffers, kernel: Callable[..., None]) -> Call:
-        outputs, scales = [b.q_out, b.cache], [b.reciprocal] * 2
+        outputs, scales = [b.q_out, b.cache], [b.reciprocal] * 2 * self.is_static
         return returning(outputs, kernel, *b.q, *b.row, *outputs, b.slots, *scales, PAGE_SIZE, None, None)
 
     def exact(self, b: Buffers) -> Sequence[Tensor]:

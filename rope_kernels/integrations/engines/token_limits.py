@@ -56,8 +56,8 @@ def timed_limit(gpu: str, rows: int, columns: int, epilogue: Epilogue, is_fp8: b
 
 
 def takes_16_bits(rows: int, columns: int) -> bool:
-    """Whether widening an FP8 weight beats a quantizer's launch: it is small, or its tiles just fill the GPU."""
-    return rows * columns <= 5e6 or (3840 <= rows <= 4224 and 3072 < columns <= 4096)
+    """Whether widening an FP8 weight beats a quantizer's launch, during which a larger one would start to load."""
+    return rows * columns <= 5e6
 
 
 def gpu_bound_tokens(qkv_weights: int, gemm: Gemm | None = None) -> int:

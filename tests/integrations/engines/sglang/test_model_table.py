@@ -21,7 +21,7 @@ MLA = [
     ("DeepSeek V4.1", "packed FP8", "SGLang V4.1, 8 heads"),
     ("DeepSeek V3.2", "BF16", "SGLang V3.2, 16 heads"),
     ("DeepSeek V3.2", "packed FP8", "SGLang V3.2, v3.2 rows, 16 heads"),
-    ("GLM-5", "packed FP8", None),
+    ("GLM-5", "packed FP8", "SGLang GLM-5, v3.2 rows, 8 heads"),
     ("GLM-5 Next", "packed FP8", None),
     ("Kimi K3", "BF16", "SGLang Kimi K3"),
     ("Kimi K3", "FP8", None),

@@ -22,7 +22,7 @@ MLA = [
     ("DeepSeek V3.2", "FP8, packed FP8", "fp8_ds_mla", "vLLM V3.2, v3.2 rows, 16 heads"),
     ("GLM-5", "FP8, BF16", "auto", "vLLM GLM-5, 8 heads"),
     ("GLM-5 Next", "FP8, BF16", "auto", "vLLM GLM-5 Next"),
-    ("Kimi K3", "BF16, BF16", "auto", None),
+    ("Kimi K3", "BF16, BF16", "auto", "vLLM Kimi K3, 12 heads"),
     ("Kimi K3", "BF16, FP8", "fp8", "vLLM Kimi K3, FP8 Q and rows, 12 heads"),
 ]
 
