@@ -13,7 +13,7 @@ from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph.context
 from sglang.srt.model_executor.runner_utils.capture_mode import get_is_capture_mode
 from torch import Tensor, nn
 
-from rope_kernels.integrations.engines.fallbacks import Unsupported
+from rope_kernels.integrations.engines.fallbacks import Unsupported, served
 from rope_kernels.integrations.engines.hooks import HookSet, Swap, inherits
 from rope_kernels.integrations.engines.latent import cache_latent, v4_pages, v4_parts, v4_query
 from rope_kernels.integrations.engines.releases import resolve
@@ -48,11 +48,11 @@ class FusedV4Attention:
         if layer.use_mega_attention:
             raise Unsupported("its attention kernel rotates Q itself")
         self.layer, self.was_refused = layer, False
-        layer._forward_prepare = self.prepare
+        layer._forward_prepare, layer._compute_kv_to_cache = self.prepare, self.write_row
 
     def describe(self) -> str:
         if self.was_refused:
-            raise Unsupported("Q and its row cannot share a launch, as the pool or the table is of another kind")
+            raise Unsupported("its pool or its table is of another kind")
         row, layer = "in CUDA graphs, the row's norm + RoPE + KV write in one launch", self.layer
         has_q_kernel = layer.q_head_norm or layer._kernel_num_heads(1) > layer.n_local_heads
         return f"{row}, with Q where SGLang uses one stream" if has_q_kernel else row
@@ -72,6 +72,15 @@ class FusedV4Attention:
             self.was_refused = True
             write()
         return prepared
+
+    def write_row(self, *args: Any, **kwargs: Any) -> Any:
+        """Only a step shows whether the pool calls a kernel that we serve."""
+        theirs = partial(type(self.layer)._compute_kv_to_cache, self.layer, *args, **kwargs)
+        if is_compiling() or not get_is_capture_mode():
+            return theirs()
+        before, result = served[fused_k_norm_rope_flashmla.__name__], theirs()
+        self.was_refused = served[fused_k_norm_rope_flashmla.__name__] == before
+        return result
 
 
 def is_v4_layer(module: nn.Module) -> bool:

@@ -6,6 +6,7 @@ one launch after it.
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from rope_kernels.integrations.engines.calls import prepared
 from rope_kernels.integrations.engines.fallbacks import REFUSALS, Unsupported, fall_back, passed_on, served
 from rope_kernels.integrations.engines.gemms import FP8
 from rope_kernels.integrations.engines.hooks import HookSet
-from rope_kernels.integrations.engines.latent import Served, cache_latent
+from rope_kernels.integrations.engines.latent import cache_latent
 from rope_kernels.integrations.engines.plugin import FUSION
 from rope_kernels.integrations.vllm import plugin
 from rope_kernels.integrations.vllm.mla_cache import format_and_scale, require_format
@@ -154,7 +155,24 @@ def _indexer(**options: Any) -> rk.IndexerRoPEForward:
         raise Unsupported(str(geometry)) from None
 
 
-def fuse(layer: Any) -> Served:
+@dataclass
+class FusedSparseLayer:
+    """After a `refusal` it keeps vLLM's two kernels, since our norm would be a third."""
+
+    has_indexer: bool
+    refusal: str | None = None
+
+    def describe(self) -> str:
+        if self.refusal:
+            raise Unsupported(self.refusal)
+        return f"norm + RoPE + KV write in one launch{', with the indexer' * self.has_indexer}"
+
+    def give_up(self, refusal: Exception) -> None:
+        fall_back(NAME, refusal)
+        self.refusal = str(refusal)
+
+
+def fuse(layer: Any) -> FusedSparseLayer:
     """Mark the layer for the hooks, or say why it keeps vLLM's kernels."""
     require_format(layer.kv_cache_dtype)
     if layer.use_pcp or layer.use_sp_shardq:
@@ -168,7 +186,7 @@ def fuse(layer: Any) -> Served:
             raise Unsupported("its indexer has other angles than its attention")
     if not _install():
         raise Unsupported("vLLM has changed its kernels")
-    return Served(f"norm + RoPE + KV write in one launch{', with the indexer' if indexer else ''}")
+    return FusedSparseLayer(bool(indexer))
 
 
 @cache
@@ -185,44 +203,52 @@ def _key_scales() -> KeyScales:
     return "ue8m0" if mqa_logits_use_mx_scales() else "fp32"
 
 
-# Inside a fused layer: the row that waits for Q, with the call of vLLM's kernel that would write it.
-_waiting: ContextVar[list[tuple[Row, Callable[[], Tensor]]] | None] = ContextVar("waiting", default=None)
+@dataclass
+class Step:
+    """A fused layer's call. `waiting` is the row that waits for Q, with the call of vLLM's kernel that writes it."""
+
+    fusion: FusedSparseLayer
+    waiting: tuple[Row, Callable[[], Tensor]] | None = None
+
+
+_step: ContextVar[Step | None] = ContextVar("step", default=None)
 
 
 def _forward(theirs: Callable[..., Tensor], layer: Any, /, *args: Any, **kwargs: Any) -> Tensor:
     if is_compiling() or FUSION not in vars(layer):
         return theirs(layer, *args, **kwargs)
-    outer = _waiting.set([])
+    outer = _step.set(Step(vars(layer)[FUSION]))
     try:
         return theirs(layer, *args, **kwargs)
     finally:
-        _waiting.reset(outer)
+        _step.reset(outer)
 
 
 def _before_projection(theirs: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
-    if is_compiling() or (waiting := _waiting.get()) is None:
+    if is_compiling() or (step := _step.get()) is None:
         return theirs(*args, **kwargs)
     row, write = Row(*args, **kwargs), partial(theirs, *args, **kwargs)
-    if row.mla_kv_cache is None or not row.mla_kv_cache.numel():  # vLLM is measuring its memory
+    is_measuring_memory = row.mla_kv_cache is None or not row.mla_kv_cache.numel()
+    if is_measuring_memory or step.fusion.refusal:
         passed_on[NAME] += 1
         return write()
     try:
         q_c = normalize_q(row)
     except REFUSALS as refusal:
-        fall_back(NAME, refusal)
+        step.fusion.give_up(refusal)
         return write()
-    waiting.append((row, write))
+    step.waiting = row, write
     return q_c
 
 
 def _after_projection(theirs: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if is_compiling() or not (waiting := _waiting.get()):
+    if is_compiling() or (step := _step.get()) is None or step.waiting is None:
         return theirs(*args, **kwargs)
-    row, write = waiting.pop()
+    (row, write), step.waiting = step.waiting, None
     try:
         results = launch(row, Query(*args, **kwargs), _key_scales())
     except REFUSALS as refusal:
-        fall_back(NAME, refusal)
+        step.fusion.give_up(refusal)
         write()
         return theirs(*args, **kwargs)
     served[NAME] += 1

@@ -172,7 +172,8 @@ def fused_inv_rope_fp8_quant(
     scales = layouts.new_scales(fmt._quantizer(), (tokens, heads * head_dim), o.device, zeroed=False)
     assert scales is not None
     op.execute(o, out=codes, scales_out=scales, positions=positions[:tokens], cos_sin=cos_sin_cache)
-    return codes, scales.unflatten(1, (n_groups, scales.shape[1] // n_groups))
+    # One token must keep its stride of 1, or DeepGEMM would copy the scales.
+    return codes, scales.T.unflatten(0, (n_groups, scales.shape[1] // n_groups)).permute(2, 0, 1)
 
 
 def _insert(
@@ -198,10 +199,13 @@ def _insert(
 def fuse(layer: Any) -> Served:
     """Hook the functions that the layer calls, and say which of its kernels are ours."""
     is_v41, indexer = hasattr(layer, "kv_mxfp8"), layer.indexer
-    if getattr(layer, "accepts_unnormed_unroped_query", False) and layer.n_local_heads != layer.padded_heads:
+    is_mega = getattr(layer, "accepts_unnormed_unroped_query", False)
+    if is_mega and layer.n_local_heads != layer.padded_heads:
         raise Unsupported("its attention kernel takes Q in chunks, and rotates it and its output itself")
     ours, theirs = ["RoPE + KV write in one launch" if is_v41 else "Q's norm + RoPE + KV write in one launch"], []
-    if layer.wo_a.weight.dtype is not FP8:
+    if is_mega or getattr(layer, "_fuse_rope_quant", False):
+        theirs.append("the output's inverse RoPE, which its attention kernel does")
+    elif layer.wo_a.weight.dtype is not FP8:
         theirs.append("the output's inverse RoPE, as wo_a is not in FP8")
     elif _hook(fused_inv_rope_fp8_quant, *V4_OUTPUT):
         ours.append("the output's inverse RoPE to FP8")

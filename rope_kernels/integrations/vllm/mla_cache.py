@@ -77,7 +77,7 @@ def format_and_scale(cache_dtype: str, scale: Tensor, skip_scale: bool = False) 
 
 def fuse(layer: Any) -> Served:
     require_format(layer.kv_cache_dtype)
-    return Served("in CUDA graphs, the KV write")
+    return Served("in CUDA graphs, any KV write that the model leaves to this layer")
 
 
 HOOKS = HookSet(

@@ -139,8 +139,15 @@ def test_v4s_q_is_written_when_its_row_is_refused(ours, theirs):
     layer = layers.load(mla_layers.construct(V4))
     actual = mla_layers.run_v4(layer, layout="v41")
     assert (ours, theirs) == ({}, {"fused_q_norm_rope": 1, "fused_k_norm_rope_flashmla": 1})
-    assert "cannot share a launch" in report().left["layer"]
+    assert "of another kind" in report().left["layer"]
     assert_as_sglangs_v4(V4, actual)
+
+
+@pytest.mark.usefixtures("capturing")
+def test_a_refused_row_is_reported_where_no_q_waits(ours):
+    layer = layers.load(mla_layers.construct(V41, lambda layer: setattr(layer, "attn_tp_size", 1)))
+    mla_layers.run_v4(layer, layout="v41")
+    assert (ours, report().left["layer"]) == ({}, "its pool or its table is of another kind")
 
 
 @pytest.mark.usefixtures("capturing")

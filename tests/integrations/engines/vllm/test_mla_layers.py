@@ -8,6 +8,7 @@ import torch
 from rope_kernels.integrations.engines.hooks import Swap
 from rope_kernels.integrations.engines.plugin import FUSION
 from rope_kernels.integrations.vllm import report
+from rope_kernels.integrations.vllm.deepseek_v4 import fused_inv_rope_fp8_quant
 from tests.integrations.engines.vllm import mla_layers
 
 V32, GLM, V4, V41, KIMI, NEXT = mla_layers.MODELS
@@ -100,6 +101,9 @@ def test_a_refusal_after_the_projection_runs_both_of_vllms_kernels(build, ours, 
     seen = mla_layers.run(config, layer)
     assert (ours, theirs["fused_norm_rope"], theirs["fused_q"]) == ({"norm": 1}, 1, 1)
     assert report().calls["deepseek_v32_prologue"] == (0, 1)
+    assert "torch.bfloat16" in report().left["layer"]
+    mla_layers.run(config, layer)
+    assert (ours, theirs["fused_norm_rope"], theirs["fused_q"]) == ({"norm": 1}, 2, 2)
     assert_as_vllm(seen, config, layer)
 
 
@@ -112,6 +116,19 @@ def test_v4_says_why_its_output_in_bf16_stays_vllms(build, ours):
     mla_layers.run(*build(V4, "fp8", fp8=False))
     assert "not the output's inverse RoPE, as wo_a is not in FP8" in report().fused["layer"]
     assert "tail" not in ours
+
+
+def test_v4_does_not_claim_an_inverse_rope_that_attention_does(build):
+    build(V4, "fp8", alter=lambda layer: setattr(layer, "_fuse_rope_quant", True))
+    assert "not the output's inverse RoPE, which its attention kernel does" in report().fused["layer"]
+
+
+@pytest.mark.parametrize(("tokens", "padded"), [(1, 4), (5, 8)])
+@pytest.mark.parametrize("groups", [1, 2])
+def test_v4s_output_scales_are_as_deepgemm_reads_them_with_no_copy(tokens, padded, groups):
+    o, table = torch.randn(tokens, 8 * groups, 512, dtype=torch.bfloat16), torch.rand(16, 64, dtype=torch.float32)
+    _, scales = fused_inv_rope_fp8_quant(o, torch.arange(tokens), table, groups, 8)
+    assert (scales.shape, scales.stride()) == ((tokens, groups, 32), (1, 32 * padded, padded))
 
 
 @pytest.mark.usefixtures("projections")
