@@ -32,13 +32,15 @@ class FusedAttention(FusedLayer):
 
     def current_self(self) -> Any:
         # Hunyuan 3 finds out at its first call whether its backend has a kernel for all these steps.
-        if is_compiling() or self.layer.__dict__.get("use_hpc_ops_fp8_attn", False) is not False:
+        flags = self.layer.__dict__
+        if is_compiling() or flags.get("use_hpc_ops_fp8_attn", False) is not False or flags.get("is_kv_shared_layer"):
             return self.layer
         return super().current_self()
 
     def describe(self) -> str:
         if vars(self.layer).get("use_hpc_ops_fp8_attn"):
             raise Unsupported("its attention backend has a fused kernel of its own")
+        _require_own_kv(self.layer)
         description, unwritten = super().describe(), self.prologue.unwritten
         if unwritten and not description.startswith("norm"):
             raise Unsupported(unwritten)
@@ -106,8 +108,7 @@ def _check_layer(device: torch.device, layer: Any) -> None:
         raise Unsupported("SGLang is told which kernels to use")
     if any(getattr(layer, flag, False) for flag in OWN_KERNELS):
         raise Unsupported("SGLang's own kernel for its norm and RoPE is switched on")
-    if getattr(layer, "is_kv_shared_layer", False):
-        raise Unsupported("it has no K and V of its own")
+    _require_own_kv(layer)
     if name in GATED and not layer.attn_output_gate:
         raise Unsupported("its Q has no gate, and so takes another path")
     attn: Any = layer.attn
@@ -121,6 +122,12 @@ def _check_layer(device: torch.device, layer: Any) -> None:
         raise Unsupported(f"{type(rope).__name__} rotates in its own way")
     if any(weight.device.type != device.type for weight in layer.parameters()):
         raise Unsupported("its weights are not in the GPU's memory")
+
+
+def _require_own_kv(layer: Any) -> None:
+    """The layers of Gemma 4's draft model lose theirs after they have loaded."""
+    if getattr(layer, "is_kv_shared_layer", False):
+        raise Unsupported("it has no K and V of its own")
 
 
 def _find_norms(layer: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The most-served models that have no MLA, in SGLang's real attention layers and over their real pools."""
 
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -42,6 +43,20 @@ def test_an_fp8_pool(name, ours, theirs):
     actual = run(name, load(construct(name)), dtype=torch.float8_e4m3fn)
     assert (ours, set(theirs) - GATE) == ({"fused": 1}, set())
     assert_same_result(actual, run(name, construct(name), dtype=torch.float8_e4m3fn), within=2**-4)  # a step of FP8
+
+
+@pytest.mark.usefixtures("projections")
+def test_a_draft_layer_that_is_bound_to_its_targets_pool_runs_sglangs_code(ours, monkeypatch):
+    from sglang.srt.models import gemma4_causal
+    from sglang.srt.models.gemma4_mtp import Gemma4AssistantForCausalLM
+
+    monkeypatch.setattr(gemma4_causal, "gemma_qkv_rmsnorm", lambda *_, **__: None)  # its stand-in needs a K
+    layer = load(construct("Gemma 4"))
+    draft = SimpleNamespace(model=SimpleNamespace(layers=[SimpleNamespace(self_attn=layer)]))
+    Gemma4AssistantForCausalLM.bind_frozen_kv_context(draft, SimpleNamespace(get_physical_layer_id=lambda _: 0))
+    _, *pool = run("Gemma 4", layer, mode=ForwardMode.DECODE)
+    assert ("fused" in ours, report().left["layer"]) == (False, "it has no K and V of its own")
+    assert not any(each.any() for each in pool)
 
 
 def test_a_q_that_needs_nothing_is_hardly_read():
