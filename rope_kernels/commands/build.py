@@ -21,12 +21,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     several = partial(add, nargs="+")
     add("configs", nargs="*", metavar="CONFIG", help="a model's config.json, or its folder")
-    add("--out", type=Path, required=True, metavar="FOLDER", help="the kernels that it has already are kept")
+    add(
+        "--out",
+        type=lambda name: Path(name).expanduser(),
+        required=True,
+        metavar="FOLDER",
+        help="the kernels that it has already are kept",
+    )
     several("--arch", required=True, help="such as sm_90a or sm_100a")
     several("--sms", type=_count, default=[None], metavar="N", help="a GPU's SMs; by default 132 for sm_90a")
     several("--tp", type=_count, default=[1], metavar="N", help="ranks of tensor parallelism")
     several("--weights", choices=forecast.WEIGHTS, help="by default as the config says")
-    several("--kv-cache", choices=CACHES, default=["auto"], help="by default in the model's dtype")
+    several("--kv-cache", choices=CACHES, default=["auto"], help="by default as the config says")
     add("--dtype", choices=DTYPES, help="by default as the config says")
     add("--engine", nargs="*", choices=forecast.ENGINES, default=forecast.ENGINES, help="by default both plugins")
     several("--op", default=[], metavar="JSON", help="an op, as the error for a missing kernel gives it")
@@ -51,7 +57,7 @@ def needed_variants(options: argparse.Namespace) -> Iterator[Variant]:
     if not (options.configs or options.op):
         raise ValueError("there is nothing to build: name a CONFIG or an --op")
     named = [_restore(text) for text in options.op]
-    for arch, sms in product(map(Architecture.named, options.arch), options.sms):
+    for arch, sms in product(map(_as_launched, options.arch), options.sms):
         for op in named:
             yield from _variants(op, arch, sms)
         # As in the plugins, which have been timed on Hopper alone.
@@ -61,6 +67,12 @@ def needed_variants(options: argparse.Namespace) -> Iterator[Variant]:
             for op in model_ops(config, serving):
                 with suppress(rk.NotServedError):  # nor would it run there
                     yield from _variants(op, arch, sms)
+
+
+def _as_launched(name: str) -> Architecture:
+    """A GPU looks for its kernels under one name, which from SM90 ends in `a`."""
+    arch = Architecture.named(name)
+    return Architecture.named(f"sm_{arch.number}a") if arch.number >= 90 else arch
 
 
 def _variants(op: rk.Forward, arch: Architecture, sms: int | None) -> list[Variant]:

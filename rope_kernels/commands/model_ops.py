@@ -45,9 +45,11 @@ def _ops(config: ConfigSource, serving: Serving) -> Iterator[rk.Forward]:
     # The engines serve a checkpoint of any other dtype in BF16.
     stated = _stating(model, *DTYPE_KEYS).get(text, *DTYPE_KEYS)
     dtype = DTYPES.get(serving.dtype or stated or "", torch.bfloat16)
-    cache_dtype, weights = CACHES[serving.cache] or dtype, serving.weights or _stated_weights(model)
-    for name in all_layer_types(model):
-        layer = read_layer(model, name)
+    quantization = _stating(model, "quantization_config").child("quantization_config")
+    caches = _stated_caches(quantization) if serving.cache == "auto" else [serving.cache]
+    weights = serving.weights or _stated_weights(quantization)
+    for name, cache in product(all_layer_types(model), caches):
+        layer, cache_dtype = read_layer(model, name), CACHES[cache] or dtype
         yield from _from_config(config, layer, dtype, cache_dtype)
         for engine, form in product(serving.engines, weights):
             yield from plugin_ops(Case(engine, config, layer, dtype, cache_dtype, form, serving.projects))
@@ -83,9 +85,15 @@ def _stating(model: Model, *keys: str) -> Section:
     return next((level for level in model.wrappers if any(map(level.has, keys))), model.config)
 
 
-def _stated_weights(model: Model) -> list[str]:
+def _stated_caches(stated: Section) -> list[str]:
+    """With no flag, an engine may take the FP8 cache that a checkpoint has scales for."""
+    levels = stated.values, stated.child("quantization").values
+    has_scales = any(level.get(key) for level in levels for key in ("kv_cache_scheme", "kv_cache_quant_algo"))
+    return ["auto", "fp8"] if has_scales else ["auto"]
+
+
+def _stated_weights(stated: Section) -> list[str]:
     """A quantized checkpoint may leave any of its layers plain. Its other formats keep the engine's GEMM."""
-    stated = _stating(model, "quantization_config").child("quantization_config")
     forms, values = ["plain"], stated.values
     if values.get("quant_method") == "fp8" or values.get("quant_algo") == "FP8":
         is_static = values.get("activation_scheme") == "static" or stated.has("quant_algo")

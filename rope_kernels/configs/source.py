@@ -78,7 +78,7 @@ def _read_file(path: Path) -> Mapping[str, Any]:
     if not path.exists():
         raise FileNotFoundError(
             f"config must be a config.json or its folder, but {path} does not exist. "
-            "For a model on the Hub, pass transformers.AutoConfig.from_pretrained(name)."
+            "For a model on the Hub, download that file, or pass transformers.AutoConfig.from_pretrained(name)."
         )
     with path.open("rb") as file:
         content = file.read(MAX_FILE_BYTES + 1)

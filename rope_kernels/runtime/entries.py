@@ -74,7 +74,7 @@ def read(path: Path, is_trusted: Callable[[os.stat_result], bool] = lambda statu
 
 
 def write(path: Path, code: Code) -> None:
-    """Aside and then renamed, so that no reader sees a part. Anyone may read it, as a prebuilt folder's user must."""
+    """Aside and then renamed, so that no reader sees a part. Others may read it, if the umask lets them."""
     body, aside = code[0].encode() + b"\0" + code[1], path.with_suffix(f".{secrets.token_hex(8)}{PARTIAL_SUFFIX}")
     try:
         aside.touch(mode=0o644, exist_ok=False)

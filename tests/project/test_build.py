@@ -49,6 +49,24 @@ def test_a_second_run_compiles_only_what_is_new_or_damaged(build, tmp_path, caps
     assert build("--sms", "114") > first
 
 
+def test_an_architecture_is_built_as_a_gpu_names_it(build):
+    assert build("--arch", "sm_90") == build()
+
+
+def test_the_folder_may_be_under_the_home(build, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert build("--out=~/out")
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [{"kv_cache_scheme": {"type": "float", "num_bits": 8}}, {"quantization": {"kv_cache_quant_algo": "FP8"}}],
+    ids=["compressed-tensors", "ModelOpt"],
+)
+def test_a_checkpoint_with_scales_for_its_cache_gets_an_fp8_one_too(stated, build):
+    assert build(config=QWEN3 | {"quantization_config": stated}) == build("--kv-cache", "auto", "fp8")
+
+
 def test_projections_are_built_only_where_the_plugins_will_run_them(build, monkeypatch):
     assert not any("DirectSpec" in each for each in build("--arch", "sm_80", "--kv-cache", "fp8", "--weights", "fp8"))
     monkeypatch.setenv("ROPE_KERNELS_ENABLE", "projections")
