@@ -40,7 +40,18 @@ def fields() -> dict[str, str]:
         report.measures(_cases(engine, "h200"), f"{name}'s decode GPU time, off ÷ on, by batch", "graph")
         for engine, name in ENGINES.items()
     )
+    found["engine_starts"] = _starts()
     return found
+
+
+def _starts() -> str:
+    rows = []
+    for case in results.read(results.ENGINES, "start-h100")["cases"]:
+        off, on = (case[side]["seconds"] for side in ("off", "on"))
+        rows.append(
+            [case["model"], "Empty" if case["on"]["cold"] else "Full", f"{off:.1f}", f"{on:.1f}", ratio(off / on)]
+        )
+    return table(["Model", "vLLM's compile cache", "Off, s", "On, s", "Off ÷ on"], rows)
 
 
 def _cases(engine: str, gpu: str) -> list[dict[str, Any]]:

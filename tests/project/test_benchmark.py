@@ -15,7 +15,7 @@ from benchmark.workload import COPY, EAGER, EMPTY, OURS
 from tests.support.processes import run_python
 
 WORKLOADS = [workload for suite in SUITES.values() for workload in suite.workloads]
-H100 = ["vllm-h100", "vllm-h100-others", "sglang-h100"]
+H100 = [path.stem for path in results.ENGINES.glob("*-h100*.json") if path.stem.startswith(("vllm", "sglang"))]
 
 
 @pytest.mark.parametrize(
@@ -114,10 +114,11 @@ def test_the_docs_are_written_from_the_results(tmp_path):
         ("| Llama-3.1-8B |…| {} in vLLM", ["vllm-h100-others"], "Llama-3.1-8B", "graph"),
         ("| Llama-3.1-8B |…and {} in SGLang", ["sglang-h100"], "Llama-3.1-8B", "graph"),
         ("| Qwen2.5-7B,…| {},", H100, "(Qwen2.5-7B|Llama-3.2-3B),.*", "graph"),
+        ("| Qwen3-30B-A3B |…| {},", H100, "Qwen3-30B-A3B,.*", "graph"),
         ("| Phi-4 |…| {},", H100, "Phi-4,.*", "graph"),
         ("with FP8 weights |…| {} in vLLM", H100, ".*-8B,fp8", "graph"),
         ("with FP8 weights |…and {} with block", H100, "Qwen3-8B,block8", "graph"),
-        ("| H200 …gained {} of", ["vllm-h200", "sglang-h200"], ".*-8B(,layers=12)?", "graph"),
+        ("| H200 …gained {} of", ["vllm-h200", "sglang-h200"], ".*-8B,layers=8", "graph"),
     ],
 )
 def test_the_readmes_gains_are_the_results(line, runs, models, kind):
