@@ -24,6 +24,7 @@ from benchmark.workload import (
     text_positions,
     unwritten,
 )
+from rope_kernels.tiling import ceil_div
 
 PAGE_SIZE = 16
 EPS = 1e-6
@@ -162,7 +163,7 @@ class Fused(Workload):
 def shuffled_slots(tokens: int, page_size: int, device: str) -> tuple[Tensor, int]:
     """Slots in shuffled pages, and the page count: a page a token at decode, and full pages at prefill."""
     per_page = 1 if tokens <= MAX_DECODE_TOKENS else page_size
-    pages, token = -(-tokens // per_page), torch.arange(tokens)
+    pages, token = ceil_div(tokens, per_page), torch.arange(tokens)
     shuffled = torch.randperm(pages, generator=torch.Generator().manual_seed(0))
     return (shuffled[token // per_page] * page_size + token % per_page).to(device), pages
 

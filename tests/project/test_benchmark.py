@@ -15,7 +15,7 @@ from benchmark.workload import COPY, EAGER, EMPTY, OURS
 from tests.support.processes import run_python
 
 WORKLOADS = [workload for suite in SUITES.values() for workload in suite.workloads]
-H100 = [path.stem for path in results.ENGINES.glob("*-h100*.json") if path.stem.startswith(("vllm", "sglang"))]
+H100 = ["vllm-h100*", "sglang-h100*"]
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,7 @@ def test_the_docs_are_written_from_the_results(tmp_path):
     ],
 )
 def test_the_readmes_gains_are_the_results(line, runs, models, kind):
-    cases = [case for run in runs for case in results.read(results.ENGINES, run)["cases"]]
+    cases = [case for pattern in runs for run in results.engine_runs(pattern) for case in run["cases"]]
     cases = [case for case in cases if case["mode"] == "compiled" and re.fullmatch(models, case["model"])]
     batches = {"step": (1, 8, 32, 64), "graph": (1, 8)}[kind]
     ratios = [round(case["times"][f"{kind} {batch}"]["speedup"][0], 2) for case in cases for batch in batches]

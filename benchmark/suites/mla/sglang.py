@@ -18,6 +18,7 @@ from benchmark.suites.tail import TAIL, complex_table
 from benchmark.workload import DTYPE, Buffers, Call, Provider, random, returning
 from rope_kernels.integrations.engines.calls import activate_quantized
 from rope_kernels.integrations.engines.latent import cache_latent, v4_parts, v4_query
+from rope_kernels.tiling import ceil_div
 
 
 class Prologue(Hook):
@@ -118,7 +119,7 @@ class MaskedSitu(Hook):
         counts = (tokens + torch.arange(self.experts, dtype=torch.int32, device=device)) // self.experts
         codes, scales = rk.FP8().allocate((self.experts, self.room, self.width), device)
         x = torch.zeros(self.experts, self.room, 2 * self.width, dtype=DTYPE, device=device)
-        x[:, : -(-tokens // self.experts)].normal_()
+        x[:, : ceil_div(tokens, self.experts)].normal_()
         return Buffers(x=x, codes=codes, scales=scales, counts=counts)
 
     def bytes_a_token(self) -> int:
