@@ -20,7 +20,7 @@ def _dense(kind: str, layers: int, hidden: int, mlp: int, heads: int, kv_heads: 
     }  # fmt: skip
 
 
-_QWEN = {"vocab_size": 151936, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
+_QWEN = {"vocab_size": 151936, "rms_norm_eps": 1e-6, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
 _LLAMA_SCALING = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _LLAMA: dict[str, Any] = {
     "vocab_size": 128256,

@@ -57,7 +57,8 @@ def needed_variants(options: argparse.Namespace) -> Iterator[Variant]:
     if not (options.configs or options.op):
         raise ValueError("there is nothing to build: name a CONFIG or an --op")
     named = [_restore(text) for text in options.op]
-    for arch, sms in product(map(_as_launched, options.arch), options.sms):
+    launched = [Architecture.of_gpu(Architecture.named(name).number) for name in options.arch]
+    for arch, sms in product(launched, options.sms):
         for op in named:
             yield from _variants(op, arch, sms)
         # As in the plugins, which have been timed on Hopper alone.
@@ -67,12 +68,6 @@ def needed_variants(options: argparse.Namespace) -> Iterator[Variant]:
             for op in model_ops(config, serving):
                 with suppress(rk.NotServedError):  # nor would it run there
                     yield from _variants(op, arch, sms)
-
-
-def _as_launched(name: str) -> Architecture:
-    """A GPU looks for its kernels under one name, which from SM90 ends in `a`."""
-    arch = Architecture.named(name)
-    return Architecture.named(f"sm_{arch.number}a") if arch.number >= 90 else arch
 
 
 def _variants(op: rk.Forward, arch: Architecture, sms: int | None) -> list[Variant]:

@@ -63,6 +63,11 @@ class Architecture(NamedTuple):
             raise ArchitectureError(arch)
         return cls(arch, int(match[1]))
 
+    @classmethod
+    def of_gpu(cls, number: int) -> "Architecture":
+        """A GPU looks for its kernels under one name, which from SM90 ends in `a`."""
+        return cls.named(f"sm_{number}{'a' if number >= 90 else ''}")
+
     @property
     def widest_access(self) -> int:
         return 32 if self.number >= 100 else 16

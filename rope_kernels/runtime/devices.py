@@ -55,7 +55,7 @@ def architecture(device: torch.device) -> Architecture:
         raise DeviceError("the kernels need an NVIDIA GPU, got a ROCm build of torch: prepare with backend='torch'")
     major, minor = torch.cuda.get_device_capability(device)
     with as_device_error(device):
-        return Architecture.named(f"sm_{major}{minor}{'a' if major >= 9 else ''}")
+        return Architecture.of_gpu(10 * major + minor)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import rope_kernels as rk
-from rope_kernels.integrations.engines import fallbacks, settings
+from rope_kernels.integrations.engines import fallbacks, settings, start_check
 from rope_kernels.integrations.engines.fallbacks import Unsupported
 from rope_kernels.integrations.engines.hooks import HookSet, Swap, Wrap
 from rope_kernels.integrations.engines.releases import EngineChanged, Releases
@@ -75,6 +75,7 @@ class Plugin:
         """
         fusers, failures = list(fusers), {}
         Swap.suspended = pinned_by is not None
+        start_check.passed.clear()
         # A draft model may have the same names as its target.
         prefix = type(model).__name__ if self._modules else ""
         for name, module in model.named_modules(prefix=prefix):

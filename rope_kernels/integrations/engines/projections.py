@@ -125,13 +125,14 @@ class ProjectedLinear:
         return f"{'an FP8' if self.gemm.weight_format else 'a'} projection up to {self.max_tokens} tokens"
 
 
-def require_same_product(layer: Any, gemm: Gemm, max_tokens: int) -> None:
+@start_check.once_per_kind
+def require_same_product(layer: Any, gemm: Gemm, max_tokens: int) -> start_check.Results:
     """Compare `linear` with the layer's own GEMM, within the limit and past it."""
     bias = None if layer.skip_bias_add else layer.bias
     for tokens in (start_check.FEW_TOKENS, start_check.MANY_TOKENS):
         x = gemm.test_input(layer, tokens)
         ours = linear(Operand(x), gemm.weights(layer, bias), max_tokens)
-        start_check.require_same("product", ours, engines_product(layer, x, bias))
+        yield "product", ours, engines_product(layer, x, bias)
 
 
 def engines_product(layer: Any, x: Tensor, bias: Tensor | None) -> Tensor:

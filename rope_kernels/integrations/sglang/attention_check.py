@@ -11,7 +11,10 @@ from rope_kernels.integrations.engines.deferred import Deferred, computed, multi
 from rope_kernels.integrations.sglang.prologue import Prologue, Steps
 
 
-def require_same_results(layer: Any, prologue: Prologue, like: Tensor, rope: Any, norms: dict[str, Any]) -> None:
+@start_check.once_per_kind
+def require_same_results(
+    layer: Any, prologue: Prologue, like: Tensor, rope: Any, norms: dict[str, Any]
+) -> start_check.Results:
     attn, tokens, width = prologue.attn, start_check.FEW_TOKENS, sum(prologue.qkv_proj.output_partition_sizes)
     if prologue.gemm:
         x = prologue.gemm.test_input(prologue.qkv_proj, tokens)
@@ -44,4 +47,4 @@ def require_same_results(layer: Any, prologue: Prologue, like: Tensor, rope: Any
         ours = query, k_cache[1:], v_cache[1:], steps.q.gate
         for name, result, wanted in zip(("Q", "K", "V", "gate"), ours, theirs, strict=True):
             if result is not None and wanted is not None:
-                start_check.require_same(name, result.flatten(1), wanted.flatten(1))
+                yield name, result.flatten(1), wanted.flatten(1)

@@ -80,11 +80,7 @@ class ProjectedGate:
             _gemm(device, self.down)  # for any other, SGLang may fuse the activation with a quantizer
             parts.append("down_proj")
         self.max_tokens = token_limit(self.gemm, device, "gate")
-        x = self.gemm.test_input(gate_up, start_check.FEW_TOKENS)
-        ours = gated(Operand(x), self.gemm.weights(gate_up, gate_up.bias), self.max_tokens, GATE).values
-        start_check.require_same(
-            "activation", ours, mlp.act_fn.forward_native(gate_up.forward(x)[0].float()).to(x.dtype)
-        )
+        _require_same_activation(mlp, self.gemm, self.max_tokens)
         self.theirs, self.parts = mlp.dual_gemm, CheckedParts(mlp, *parts)
         setattr(gate_up, HAS_EPILOGUE, True)
         self.set_aside = Replacement(mlp, "dual_gemm", self).set_aside
@@ -123,6 +119,14 @@ class ProjectedGate:
         """The down projection's fusion, if it has a quantizer. Only our hook on it takes an `Operand`."""
         fusion = self.down.__dict__.get(FUSION)
         return fusion if fusion and fusion.gemm.x_format else None
+
+
+@start_check.once_per_kind
+def _require_same_activation(mlp: Any, gemm: Gemm, max_tokens: int) -> start_check.Results:
+    gate_up = mlp.gate_up_proj
+    x = gemm.test_input(gate_up, start_check.FEW_TOKENS)
+    ours = gated(Operand(x), gemm.weights(gate_up, gate_up.bias), max_tokens, GATE).values
+    yield "activation", ours, mlp.act_fn.forward_native(gate_up.forward(x)[0].float()).to(x.dtype)
 
 
 def _gemm(device: torch.device, layer: Any) -> Gemm:

@@ -120,7 +120,8 @@ def fuse(config: Any, model: nn.Module, layer: Any) -> FusedLayer:
     fusion = (transformers_backend.FusedAttention if rotation else FusedAttention)(layer, variants, host_bound)
     if rotation:
         rotation.install(fusion)
-    require_same_attention(config, fusion, getattr(layer, qkv_name) if gemm and qkv_name else None, rotation)
+    projected = getattr(layer, qkv_name) if gemm and qkv_name else None
+    require_same_attention(layer, config.device_config.device, fusion, projected, rotation)
     if qkv_name and not unprojected:
         setattr(getattr(layer, qkv_name), HAS_EPILOGUE, True)
     return fusion.install()

@@ -29,11 +29,13 @@ class _ReachedBackend(Exception):
     """Ends a run, with the Q that the backend was given."""
 
 
-def require_same_attention(config: Any, fusion: FusedLayer, projected: Any, rotation: Any) -> None:
+@start_check.once_per_kind
+def require_same_attention(
+    layer: Any, device: torch.device, fusion: FusedLayer, projected: Any, rotation: Any
+) -> start_check.Results:
     """`projected` is the QKV projection, if it is part of our launch."""
-    layer: Any = fusion.layer
     prologue = layer.attn.rope_kernels_prologue
-    like = torch.empty(0, dtype=layer.attn.dtype, device=config.device_config.device)
+    like = torch.empty(0, dtype=layer.attn.dtype, device=device)
     # A part that has a hook already is not ours to call.
     for variant in (each for each in fusion.variants if each.parts.change() is None):
         for tokens in (start_check.FEW_TOKENS, start_check.MANY_TOKENS):
@@ -47,7 +49,7 @@ def require_same_attention(config: Any, fusion: FusedLayer, projected: Any, rota
             except Exception as error:
                 raise EngineChanged(f"vLLM's own code for it raised {error!r} in our check") from error
             for name, ours in run(fusion.run, variant.proxy).items():
-                start_check.require_same(name, ours, theirs[name])
+                yield name, ours, theirs[name]
 
 
 def _arguments(fusion: FusedLayer, rope: Any, rotation: Any, hidden: Tensor) -> dict[str, Any]:

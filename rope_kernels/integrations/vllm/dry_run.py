@@ -3,7 +3,9 @@
 So no model is known by its name, and one that only looks like another is found out.
 """
 
+import dis
 import inspect
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, ModuleType
@@ -23,6 +25,14 @@ KEPT_GLOBALS = ("ALL_ATTENTION_FUNCTIONS", "eager_attention_forward")
 class _Symbol(fx.Proxy):
     def __len__(self) -> int:
         raise TypeError("a symbol has no length")  # Python asks before it unpacks, and takes no other error
+
+    def __iter__(self) -> Iterator[fx.Proxy]:
+        """As many items as the caller unpacks. fx finds that by disassembling all its code, which slows a start."""
+        caller = sys._getframe(1)
+        operation, count = caller.f_code.co_code[caller.f_lasti : caller.f_lasti + 2]
+        if dis.opname[operation] == "UNPACK_SEQUENCE":
+            return map(self.__getitem__, range(count))  # type: ignore[attr-defined]
+        return self.tracer.iter(self)
 
     def _write(self, other: object) -> fx.Proxy:
         return self.copy_(other)

@@ -76,7 +76,7 @@ def fuse(config: Any, layer: Any) -> FusedLayer:
         variants.append(Variant(layer, stand_ins, description))
     if not variants:
         raise Unsupported("vLLM fuses its activation with a quantizer")
-    _require_same_activation(gate)
+    _require_same_activation(layer, gate)
     setattr(gate_up, HAS_EPILOGUE, True)
     return FusedLayer(layer, variants, range(max_tokens + 1, sys.maxsize)).install()
 
@@ -105,12 +105,13 @@ def _fp8_down(config: Any, gate: Gate, down: Any) -> LayerProxy:
     return LayerProxy(down, {"forward": partial(_run_down, LayerProxy(down, {"quant_method": method}))})
 
 
-def _require_same_activation(gate: Gate) -> None:
+@start_check.once_per_kind
+def _require_same_activation(layer: Any, gate: Gate) -> start_check.Results:
     for tokens in (start_check.FEW_TOKENS, start_check.MANY_TOKENS):
         x = gate.gemm.test_input(gate.layer, tokens)
         product = gate.layer.forward(x)
         theirs = gate.activation.forward_native((product[0] if gate.layer.return_bias else product).float())
-        start_check.require_same("activation", gated_linear(*gate.arguments(x)), theirs.to(x.dtype))
+        yield "activation", gated_linear(*gate.arguments(x)), theirs.to(x.dtype)
 
 
 def _check_product(out_features: int, product: Any, down_proj: Any = None) -> None:

@@ -37,12 +37,16 @@ def fuse(config: Any, layer: Any) -> FusedNorm:
     if weight.dtype not in (torch.bfloat16, torch.float16) or weight.device.type != config.device_config.device.type:
         raise Unsupported(f"its weight is {weight.dtype}, on {weight.device.type}")
     timed_gpu(weight.device)
-    x, residual = start_check.noise(2, start_check.FEW_TOKENS, len(weight), like=weight)
-    ours = norm(x, residual, weight, eps, offset, None, None)
-    for name, *pair in zip(("norm", "residual"), ours, layer.forward_native(x, residual), strict=True):
-        start_check.require_same(name, *pair)
+    _require_same_norm(layer, weight, eps, offset)
     CHECKED_NORMS[CheckedNorm(len(weight), eps, offset, weight.dtype)] = None
     return FusedNorm()
+
+
+@start_check.once_per_kind
+def _require_same_norm(layer: Any, weight: Tensor, eps: float, offset: float) -> start_check.Results:
+    x, residual = start_check.noise(2, start_check.FEW_TOKENS, len(weight), like=weight)
+    ours = norm(x, residual, weight, eps, offset, None, None)
+    yield from zip(("norm", "residual"), ours, layer.forward_native(x, residual), strict=True)
 
 
 def norm(

@@ -1,5 +1,8 @@
 """Wherever anything could see the difference vLLM's own code runs, and the report says why."""
 
+from functools import partial
+from unittest import mock
+
 import pytest
 import torch
 
@@ -7,7 +10,8 @@ import rope_kernels as rk
 from rope_kernels.integrations.engines import calls
 from rope_kernels.integrations.engines.fallbacks import PluginError
 from rope_kernels.integrations.vllm import report
-from tests.integrations.engines.vllm.layers import assert_as_vllm, build, hidden_states, run
+from tests.integrations.engines import models
+from tests.integrations.engines.vllm.layers import assert_as_vllm, build, construct, hidden_states, load, run
 from tests.integrations.engines.vllm.test_projections import MLP
 from tests.support.memory import assert_same_bits
 
@@ -15,6 +19,8 @@ from tests.support.memory import assert_same_bits
 from vllm.model_executor.layers import activation, layernorm, rotary_embedding
 from vllm.model_executor.models.qwen3 import Qwen3Attention
 from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl
+
+from rope_kernels.integrations.vllm import attention_check
 
 pytestmark = pytest.mark.usefixtures("projections")
 
@@ -166,3 +172,39 @@ def test_a_draft_model_has_entries_of_its_own(configure):
     layers = [build(config, prefix=f"layers.{index}.self_attn") for index in range(2)]
     assert {"layer", "Model.layer"} <= set(report().fused)
     assert_as_vllm(config, layers[1])
+
+
+def load_three_layers(config, alter=lambda layers: None):
+    layers = [construct(config, Qwen3Attention, prefix=f"layers.{index}.self_attn").layer for index in range(3)]
+    alter(model := models.randomize(torch.nn.ModuleList(layers)))
+    return load(config, model)
+
+
+def test_layers_of_one_kind_share_a_check(configure):
+    with mock.patch.object(attention_check, "_run", wraps=attention_check._run) as runs:
+        layers = load_three_layers(configure())
+    assert {call.args[0] for call in runs.call_args_list} == {layers[0]}
+    assert {"0", "1", "2"} <= set(report().fused)
+
+
+def double_the_norm(layer):
+    layer.k_norm._forward_method = lambda x: 2 * layer.k_norm.forward_native(x)
+
+
+def write_otherwise(layer):
+    layer.attn.impl.do_kv_cache_update = partial(swap_k_and_v(FlashAttentionImpl.do_kv_cache_update), layer.attn.impl)
+
+
+@pytest.mark.parametrize("alter", [double_the_norm, write_otherwise])
+def test_a_layer_that_differs_has_a_check_of_its_own(alter, configure, lenient):
+    load_three_layers(configure(), lambda layers: alter(layers[2]))
+    assert report().left["2"].startswith("our K differs")
+    assert {"0", "1"} <= set(report().fused)
+
+
+@pytest.mark.parametrize("value", [0.0, torch.nan])
+def test_a_check_that_could_not_have_failed_counts_for_no_other_layer(value, configure, monkeypatch, lenient):
+    owner, name, change = NEXT_RELEASES["K"]
+    monkeypatch.setattr(owner, name, change(getattr(owner, name)))
+    load_three_layers(configure(), lambda layers: layers[0].qkv_proj.weight.data.fill_(value))
+    assert [report().left[name].startswith("our K differs") for name in "12"] == [True, True]
