@@ -27,6 +27,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--prefills", nargs="*", type=int, default=[16, 128, 1024, 4096], metavar="TOKENS")
     parser.add_argument("--mixed", action=argparse.BooleanOptionalAction, default=True, help="time a mixed step")
     parser.add_argument("--rounds", type=int, default=10, help="0 only judges the outputs")
+    parser.add_argument("--processes", type=int, default=1, metavar="N", help="a side's engines, for host-bound steps")
     parser.add_argument("--arguments", type=json.loads, default={}, metavar="JSON", help="more of the engine's own")
     parser.add_argument("--logs", type=Path, metavar="FOLDER", help="for the engines' logs; by default a temporary one")
     parser.add_argument("--output", type=Path, metavar="FILE", help="write the results here, as JSON")
@@ -43,6 +44,8 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
             parser.error(f"--{name} must be from 1 to {most}, got {getattr(options, name)}")
     if options.rounds and not 4 <= options.rounds <= MAX_ROUNDS:
         parser.error(f"--rounds must be 0 or from 4 to {MAX_ROUNDS}, got {options.rounds}")
+    if options.processes < 1:
+        parser.error(f"--processes must be at least 1, got {options.processes}")
     if not isinstance(options.arguments, dict):
         parser.error(f"--arguments must be a JSON object, got {options.arguments!r}")
     if options.output and (options.output.is_dir() or not options.output.parent.is_dir()):
@@ -56,7 +59,7 @@ def main(arguments: list[str] | None = None) -> None:
     options, start = parse(arguments), time.monotonic()
     logs = options.logs or Path(tempfile.mkdtemp(prefix="engine-logs-"))
     logs.mkdir(parents=True, exist_ok=True)
-    plan = measure.Plan(options.batches, options.prefills, options.mixed, options.rounds)
+    plan = measure.Plan(options.batches, options.prefills, options.mixed, options.rounds, options.processes)
     outcomes = measure.run(options.engine, options.models, options.modes, plan, options.arguments, logs)
     cases, failures = [], []
     for case in tqdm(outcomes, "engines", len(options.models) * len(set(options.modes)), mininterval=1):

@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
+from itertools import chain, product
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
@@ -16,37 +17,43 @@ from benchmark.engines import accuracy, driver
 from benchmark.engines.models import Model
 from benchmark.engines.worker import Worker
 
-MODES = ("compiled", "eager")
+MODES, SIDES = ("compiled", "eager"), ("off", "on")
 # Beside its weights and its cache: a CUDA context, activations and graphs.
 ENGINE_BYTES = 2.5 * 2**30
 
 
 @dataclass(frozen=True)
 class Plan:
-    """What to time. Without `rounds`, the outputs are only judged."""
+    """What to time. Without `rounds`, the outputs are only judged. Each side has `processes` engines."""
 
     batches: Sequence[int]
     prefills: Sequence[int]
     mixed: bool
     rounds: int
+    processes: int = 1
 
 
 @dataclass
 class Pair:
-    """One model in one mode, with the plugin off and on."""
+    """One model in one mode, with the plugin off and on. The first engine of each side is the one that is judged."""
 
     model: Model
     mode: str
-    workers: dict[str, Worker]
+    sides: dict[str, list[Worker]]
     logits: dict[str, accuracy.Logits] = field(default_factory=dict)
     results: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def workers(self) -> list[Worker]:
+        """In the order of their turns. Each follows the other side, so none finds its own lines in a cache."""
+        return [worker for turn in zip(*self.sides.values(), strict=True) for worker in turn]
 
     def gpu_bytes(self) -> float:
         each = self.model.weight_bytes() + self.model.cache_bytes(driver.CACHE_TOKENS) + ENGINE_BYTES
         return len(self.workers) * each
 
     def close(self) -> None:
-        for worker in self.workers.values():
+        for worker in self.workers:
             worker.close()
 
 
@@ -57,10 +64,11 @@ def run(
     pairs = []
     for mode in MODES:
         for number, model in enumerate(models):
-            sides = ("off", "on") if mode in modes else ("off",)
-            plugins = {side: side == "on" and not model.against_itself for side in sides}
-            workers = {side: Worker(engine, on, logs / f"{number}-{mode}-{side}.log") for side, on in plugins.items()}
-            pairs.append(Pair(model, mode, workers))
+            sides = {}
+            for side, count in (dict.fromkeys(SIDES, plan.processes) if mode in modes else {"off": 1}).items():
+                plugin, name = side == "on" and not model.against_itself, f"{number}-{mode}-{side}"
+                sides[side] = [Worker(engine, plugin, logs / f"{name}-{copy}.log") for copy in range(count)]
+            pairs.append(Pair(model, mode, sides))
     try:
         with ProcessPoolExecutor(1, get_context("spawn")) as process:
             exact = {model.label: process.submit(accuracy.fp32_logits, model, "cuda").result() for model in models}
@@ -91,62 +99,70 @@ def _run_group(group: Sequence[Pair], plan: Plan, arguments: dict[str, Any]) -> 
     """Nothing is timed until all have started."""
     started = []
     for pair in group:
-        loads = [worker.load(pair.model, pair.mode == "eager", arguments) for worker in pair.workers.values()]
-        started.append((loads, {side: worker.submit("logits") for side, worker in pair.workers.items()}))
-    for _, logits in started:
-        for future in logits.values():
+        loads = [worker.load(pair.model, pair.mode == "eager", arguments) for worker in pair.workers]
+        started.append((loads, {side: workers[0].submit("logits") for side, workers in pair.sides.items()}))
+    for loads, logits in started:
+        for future in [*loads, *logits.values()]:
             future.exception()
     for pair, (loads, logits) in zip(group, started, strict=True):
         try:
             for load in loads:
                 load.result()
             pair.logits = {side: future.result() for side, future in logits.items()}
-            if "on" in pair.workers:
+            if "on" in pair.sides:
                 _measure(pair, plan)
         except Exception:
-            logs = ", ".join(str(worker.log) for worker in pair.workers.values())
+            logs = ", ".join(str(worker.log) for worker in pair.workers)
             yield {"model": pair.model.label, "mode": pair.mode, "failure": f"{traceback.format_exc()}See {logs}"}
         pair.close()
 
 
 def _measure(pair: Pair, plan: Plan) -> None:
-    report = pair.workers["on"].call("plugin_report")
+    judged = pair.sides["on"][0]
+    report = judged.call("plugin_report")
     # An eager engine keeps its own code wherever ours would cost the host more.
     is_active = report.fused if pair.mode == "eager" else any(calls.served for calls in report.calls.values())
     if not (is_active or pair.model.against_itself):
         raise RuntimeError(f"the plugin has done nothing:\n{report}")
-    for worker in pair.workers.values():
+    for worker in pair.workers:
         worker.call("pin_to_one_core")
     times: dict[str, Any] = {}
     for batch in plan.batches if plan.rounds else ():
-        for worker in pair.workers.values():
+        for worker in pair.workers:
             worker.call("start_decoding", batch)
         times |= _in_turns(pair, plan.rounds, "time_decoding", label=batch)
     for length in plan.prefills if plan.rounds else ():
         times |= _in_turns(pair, plan.rounds, "time_prefills", length, label=length)
     if plan.mixed and plan.rounds:
-        for worker in pair.workers.values():
+        for worker in pair.workers:
             worker.call("fill", driver.MIXED_BATCH)
         times |= _in_turns(pair, plan.rounds, "time_mixed_steps", label=driver.MIXED_BATCH + driver.MIXED_PROMPT)
-    pair.logits["faulty"] = pair.workers["on"].call("faulty_logits")
-    pair.results = {"times": times, "plugin": str(report)}
+    pair.logits["faulty"] = judged.call("faulty_logits")
+    pair.results = {"times": times, "processes": plan.processes, "plugin": str(report)}
 
 
 def _in_turns(pair: Pair, rounds: int, method: str, *arguments: int, label: int) -> dict[str, Any]:
-    """Each measure's medians, and the median and interquartile range of its ratios. One round warms up.
-
-    Other work on the host only ever adds time. So each side's faster half counts, and is compared rank by rank.
-    """
-    samples: dict[str, list[dict[str, float]]] = {"off": [], "on": []}
-    for _ in range(rounds + 1):
-        for side, worker in pair.workers.items():  # each follows the other, so neither finds its own lines in a cache
-            samples[side].append(worker.call(method, *arguments))
+    """Each measure's comparison. One round warms up."""
+    samples: dict[Worker, list[dict[str, float]]] = {worker: [] for worker in pair.workers}
+    for _, worker in product(range(rounds + 1), samples):
+        samples[worker].append(worker.call(method, *arguments))
     times = {}
-    for measure in samples["off"][0]:
-        off, on = (sorted(each[measure] for each in samples[side][1:])[: rounds // 2] for side in ("off", "on"))
-        speedup = timing.summarize([before / after for before, after in zip(off, on, strict=True)])
-        times[f"{measure} {label}"] = {"off": round(median(off), 3), "on": round(median(on), 3), "speedup": speedup}
+    for measure in samples[pair.workers[0]][0]:
+        off, on = ([[each[measure] for each in samples[worker][1:]] for worker in pair.sides[side]] for side in SIDES)
+        times[f"{measure} {label}"] = compare(off, on)
     return times
+
+
+def compare(off: Sequence[Sequence[float]], on: Sequence[Sequence[float]]) -> dict[str, Any]:
+    """From each process's rounds, each side's median, and the median and interquartile range of the ratios.
+
+    Other work on the host only ever adds time. So the faster half of a process's rounds counts, and is compared rank by
+    rank with that of each process on the other side.
+    """
+    off, on = ([sorted(rounds)[: len(rounds) // 2] for rounds in side] for side in (off, on))
+    ratios = [before / after for both in product(off, on) for before, after in zip(*both, strict=True)]
+    medians = {side: round(median(chain(*times)), 3) for side, times in zip(SIDES, (off, on), strict=True)}
+    return medians | {"speedup": timing.summarize(ratios)}
 
 
 def _verdicts(modes: Sequence[Pair], exact: accuracy.Logits) -> Iterator[dict[str, Any]]:

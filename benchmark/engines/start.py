@@ -42,7 +42,8 @@ def main(arguments: list[str] | None = None) -> None:
         cases.append({"model": options.model.label, "eager": options.eager, **outcomes})
         print(cases[-1])
         if options.output:
-            results.save(options.output, results.describe_run(options.commit, began), cases)
+            run = results.describe_run(options.commit, began) | {"arguments": options.arguments}
+            results.save(options.output, run, cases)
 
 
 if __name__ == "__main__":

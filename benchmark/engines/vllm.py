@@ -39,6 +39,8 @@ class Driver(driver.Driver):
     def __init__(self, model: Model, eager: bool, folder: Path, arguments: dict[str, Any]) -> None:
         super().__init__(model)
         os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_CACHE_ROOT=str(folder / "cache"))
+        # Or a cold start and a warm one would each keep Triton's kernels in a folder of its own.
+        os.environ.setdefault("TRITON_CACHE_DIR", str(folder / "triton"))
         register_seeded_weights(model)
         defaults = {
             "load_format": "seeded",

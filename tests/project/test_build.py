@@ -13,7 +13,7 @@ from rope_kernels.commands.model_ops import Serving, model_ops
 from rope_kernels.runtime import compiler, entries
 from tests.integrations.engines.prebuilding import kernels
 
-QWEN3 = MODELS["Qwen3-0.6B"] | {"rms_norm_eps": 1e-6}
+QWEN3 = MODELS["Qwen3-0.6B"]
 SAMPLES = Path(__file__).parents[1] / "configs" / "samples"
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmark.engines import accuracy, report
+from benchmark.engines import accuracy, measure, report
 from benchmark.engines.__main__ import main
 from benchmark.engines.models import MODELS, Model, checkpoint
 from tests.integrations.engines.models import tiny_benchmark_model
@@ -53,6 +53,13 @@ def test_a_model_has_its_real_size(name, billions):
     assert round(Model.parse(name).weight_bytes() / 2e9, 1) == billions
 
 
+def test_a_ratio_leaves_out_slow_rounds_and_its_spread_shows_how_processes_differ():
+    assert measure.compare([[12, 50, 12, 13]], [[90, 10, 11, 10]]) == {"off": 12, "on": 10, "speedup": [1.2, 0]}
+    processes = [[time] * 4 for time in (10, 11, 9)]
+    speedup, spread = measure.compare(processes, processes)["speedup"]
+    assert (speedup, spread > 0.1) == (1, True)
+
+
 def test_a_model_can_be_a_config_file(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(MODELS["Phi-4"]))
     model = Model.parse(f"{tmp_path}/config.json,layers=3,kv8")
@@ -67,6 +74,7 @@ def test_a_model_can_be_a_config_file(tmp_path):
         (["Qwen3-8B,layers=0"], "a model's options are"),
         (["--batches", "129"], "--batches must be from 1 to 128"),
         (["--rounds", "3"], "--rounds must be 0 or"),
+        (["--processes", "0"], "--processes must be at least 1"),
         (["--arguments", "[]"], "must be a JSON object"),
         (["--output", "missing/file.json"], "a folder that exists"),
     ],
