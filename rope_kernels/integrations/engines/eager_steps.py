@@ -3,6 +3,7 @@
 They would mostly run the engine's code anyway, but deciding that in every layer costs such a step up to 12%.
 """
 
+import sys
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,16 +17,18 @@ class EagerSwitch:
     """Switches all of a model's fusions at once. They are right in both states, so another thread may see either.
 
     Attributes:
-        host_bound: From the first limit of a fused layer's projection, to where the GPU sets the pace.
+        host_bound: From the first limit of a fused layer's projection, to where the GPU sets the pace. A projection
+            costs the host more than it saves, and only attention's pays that back. So without it, from one token.
     """
 
     def __init__(self, model: nn.Module) -> None:
         fusions: list[Any] = [vars(part).get(FUSION) for part in model.modules()]
         self._fusions = [each for each in fusions if hasattr(each, "set_aside")]
-        bounds = [each.host_bound for each in self._fusions if isinstance(each, proxy.FusedLayer)]
-        first = min((each.start for each in bounds if each.start > 1), default=1)
-        self.host_bound = range(first, min((each.stop for each in bounds), default=0))
-        self._layers, self._is_aside = len(bounds), False
+        layers = [each for each in self._fusions if isinstance(each, proxy.FusedLayer)]
+        first = min(each.host_bound.start for each in layers) if any(each.is_attention for each in layers) else 1
+        stop = min((each.host_bound.stop for each in layers), default=sys.maxsize)
+        self.host_bound = range(first, stop if self._fusions else 0)
+        self._layers, self._is_aside = len(layers or self._fusions), False
 
     def before_step(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_warm_up: bool = False) -> None:
         """Takes the model's arguments. The runs that warm a graph up must prepare the ops that it will capture."""

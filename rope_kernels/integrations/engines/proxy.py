@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -53,13 +53,14 @@ class FusedLayer:
         method: The one that has the fused steps, if the layer's `forward` has others around it.
     """
 
+    is_attention: ClassVar[bool] = False
+
     def __init__(self, layer: nn.Module, variants: list[Variant], host_bound: range, method: str = "forward") -> None:
         self.layer, self.variants, self.method, self.function = layer, variants, method, forward_function(layer, method)
         self.host_bound, self.max_tokens = host_bound, host_bound.start - 1
         _, *names = inspect.signature(self.function).parameters
         self.input = next((index, name) for index, name in enumerate(names) if "position" not in name)
         self._replacement = Replacement(layer, method, partial(_forward, self))
-        self._theirs = self._replacement.theirs
         self.is_aside = self.got_codes = False
 
     def install(self) -> "FusedLayer":
@@ -75,7 +76,8 @@ class FusedLayer:
         return self.current_function()(layer, *args, **kwargs)
 
     def current_function(self) -> Callable[..., Any]:
-        function: Callable[..., Any] = getattr(type(self.layer), self.method) if self._theirs is None else self.function
+        is_bound = self._replacement.theirs is not None
+        function: Callable[..., Any] = self.function if is_bound else getattr(type(self.layer), self.method)
         return function
 
     def codes_of(self, x: Any) -> Tensor | None:
@@ -92,7 +94,7 @@ class FusedLayer:
     def describe(self) -> str:
         if self.current_function() is not self.function:
             raise Unsupported(f"its class's {self.method} has been replaced")
-        if not self._replacement.is_installed and vars(self.layer).get(self.method) is not self._theirs:
+        if not self._replacement.is_installed and vars(self.layer).get(self.method) is not self._replacement.theirs:
             raise Unsupported(f"its {self.method} has been replaced")
         for variant in self.variants:
             if (change := variant.parts.change()) is None:

@@ -61,4 +61,4 @@ def require_same(name: str, ours: Tensor, theirs: Tensor) -> bool:
     subnormal_steps = kind.smallest_normal * kind.eps / 2 * wanted.numel() ** 0.5
     if size < inf and not error <= max(2**-6, kind.eps / 2) * size + subnormal_steps:
         raise EngineChanged(f"our {name} differs from the engine's by {error / size:.2g} of its size")
-    return subnormal_steps < size < inf
+    return bool(subnormal_steps < size < inf)

@@ -18,6 +18,8 @@ NORM_LIMIT = 64
 UNTIMED_LIMIT = 16
 # From this many products in its QKV projection, a layer takes the GPU a millisecond, which hides the host's work.
 GPU_BOUND_PRODUCTS = 5 * 10**10
+# With fewer weights in its QKV projection, a layer decodes in less time on the GPU than any host needs to launch it.
+SMALL_QKV_WEIGHTS = 2 * 10**7
 
 
 def timed_gpu(device: torch.device) -> str | None:
@@ -28,6 +30,12 @@ def timed_gpu(device: torch.device) -> str | None:
     if "projections" in settings.names_in(settings.ENABLE):
         return None
     raise Unsupported(f"it has not been timed on {gpu}: {settings.ENABLE}=projections asks for projections and norms")
+
+
+def require_eager_gain(qkv_weights: int) -> None:
+    """Raise unless the GPU can be what an eager vLLM waits for. Our projections save its host no time."""
+    if qkv_weights < SMALL_QKV_WEIGHTS and "projections" not in settings.names_in(settings.ENABLE):
+        raise Unsupported("with no CUDA graph, a model this small waits for the host")
 
 
 def token_limit(gemm: Gemm, device: torch.device, epilogue: Epilogue) -> int:

@@ -66,6 +66,8 @@ class Steps:
 
 
 class FusedAttention(FusedLayer):
+    is_attention = True
+
     def codes_of(self, x: Any) -> Tensor | None:
         """A variant either calls the QKV projection as it is, or has a GEMM for FP8 codes."""
         attn: Any = self.layer.attn

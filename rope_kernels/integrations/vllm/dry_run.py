@@ -31,7 +31,7 @@ class _Symbol(fx.Proxy):
         caller = sys._getframe(1)
         operation, count = caller.f_code.co_code[caller.f_lasti : caller.f_lasti + 2]
         if dis.opname[operation] == "UNPACK_SEQUENCE":
-            return map(self.__getitem__, range(count))  # type: ignore[attr-defined]
+            return map(self.__getitem__, range(count))
         return self.tracer.iter(self)
 
     def _write(self, other: object) -> fx.Proxy:

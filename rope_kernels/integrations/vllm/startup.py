@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from vllm import envs
-from vllm.config import CompilationMode, CUDAGraphMode
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
@@ -61,7 +60,8 @@ def _load_and_visit(load_model: Callable[..., Any], vllm_config: Any, *args: Any
     pinned_by = "VLLM_BATCH_INVARIANT" if envs.VLLM_BATCH_INVARIANT else None
     _logger.info_once("%s", plugin.visit(model, _fusers(vllm_config, model), pinned_by))
     compile_ranges.split_range(vllm_config, model)
-    _spare_the_host(vllm_config.compilation_config, model)
+    if compile_ranges.is_eager(vllm_config):  # torch.compile or a CUDA graph would keep the switch's first state
+        _spare_the_host(model)
     # vLLM trusts whatever it finds in a folder that the user names.
     if folder := vllm_config.compilation_config.cache_dir:
         named = re.sub(r"/rope_kernels-\w+$", "", folder)
@@ -69,10 +69,8 @@ def _load_and_visit(load_model: Callable[..., Any], vllm_config: Any, *args: Any
     return model
 
 
-def _spare_the_host(compilation: Any, model: Any) -> None:
-    """Not under torch.compile or CUDA graphs, which would keep the switch's first state."""
-    is_eager = compilation.mode == CompilationMode.NONE and compilation.cudagraph_mode == CUDAGraphMode.NONE
-    if is_eager and (switch := EagerSwitch(model)).host_bound:
+def _spare_the_host(model: Any) -> None:
+    if (switch := EagerSwitch(model)).host_bound:
         model.register_forward_pre_hook(lambda _, args, kwargs: switch.before_step(args, kwargs), with_kwargs=True)
 
 

@@ -5,8 +5,9 @@ from unittest import mock
 import pytest
 import torch
 
-from rope_kernels.integrations.engines import fallbacks, proxy
-from rope_kernels.integrations.vllm import report
+from rope_kernels.integrations.engines import fallbacks, proxy, token_limits
+from rope_kernels.integrations.engines.eager_steps import EagerSwitch
+from rope_kernels.integrations.vllm import plugin, report
 from tests.integrations.engines import models
 from tests.integrations.engines.formulas import Sequence
 from tests.integrations.engines.vllm import engine
@@ -63,6 +64,28 @@ def test_a_wrapper_of_a_layers_forward_runs_in_every_step(tokens_before, stays_f
     assert fallbacks.passed_on["eager"] - passed_on == 4 * LAYERS
     assert fallbacks.served["qkv"] - served == (LAYERS if stays_fused else LAYERS - 1)
     assert report().left.get("model.layers.1.self_attn") == (None if stays_fused else "its forward has been replaced")
+
+
+@pytest.mark.parametrize(("small_weights", "is_projected"), [(2 * 10**7, False), (10**5, True)])
+def test_a_small_model_has_no_projection(small_weights, is_projected, configure, monkeypatch):
+    monkeypatch.delenv("ROPE_KERNELS_ENABLE")
+    monkeypatch.setattr(token_limits, "TIMED_GPUS", ("cpu",))
+    monkeypatch.setattr(token_limits, "SMALL_QKV_WEIGHTS", small_weights)
+    model = get_model(vllm_config=configure(enforce_eager=True, in_graph=False))
+    assert ("model.layers.0.mlp" in report().fused) == is_projected
+    assert ("waits for the host" in report().fused["model.layers.0.self_attn"]) != is_projected
+    assert (FEW in EagerSwitch(model).host_bound) != is_projected
+
+
+def test_projections_are_set_aside_at_any_size_where_attention_is_not_fused(configure, monkeypatch, ours):
+    monkeypatch.setattr(proxy, "is_launched_by_the_host", lambda x: True)
+    monkeypatch.setattr(plugin, "installed", [part for part in plugin.installed if part != "prologue"])
+    config, positions = configure(enforce_eager=True, in_graph=False), torch.arange(FEW)
+    model = get_model(vllm_config=config)
+    engine.bind_caches(config)
+    with engine.step(config, Sequence(positions, FEW), positions):
+        model(input_ids=positions, positions=positions)
+    assert (ours, report().calls) == ({}, {"eager": (0, LAYERS)})
 
 
 @pytest.mark.parametrize("compilation", [{}, {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}], ids=str)
