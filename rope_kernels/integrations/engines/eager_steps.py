@@ -3,14 +3,13 @@
 They would mostly run the engine's code anyway, but deciding that in every layer costs such a step up to 12%.
 """
 
-import sys
 from typing import Any
 
 from torch import Tensor, nn
 
 from rope_kernels.integrations.engines import proxy
 from rope_kernels.integrations.engines.fallbacks import passed_on
-from rope_kernels.integrations.engines.plugin import FUSION
+from rope_kernels.integrations.engines.plugin import FUSION, graphs_only
 
 
 class EagerSwitch:
@@ -22,13 +21,14 @@ class EagerSwitch:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        fusions: list[Any] = [vars(part).get(FUSION) for part in model.modules()]
-        self._fusions = [each for each in fusions if hasattr(each, "set_aside")]
+        parts = [part for part in model.modules() if hasattr(vars(part).get(FUSION), "set_aside")]
+        self._fusions = [vars(part)[FUSION] for part in parts]
         layers = [each for each in self._fusions if isinstance(each, proxy.FusedLayer)]
         first = min(each.host_bound.start for each in layers) if any(each.is_attention for each in layers) else 1
-        stop = min((each.host_bound.stop for each in layers), default=sys.maxsize)
-        self.host_bound = range(first, stop if self._fusions else 0)
-        self._layers, self._is_aside = len(layers or self._fusions), False
+        self.host_bound = range(first, min((each.host_bound.stop for each in layers), default=0))
+        self._layers, self._is_aside = len(layers), False
+        if 1 in self.host_bound:
+            graphs_only.update(part for part in parts if vars(part)[FUSION].max_tokens)
 
     def before_step(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_warm_up: bool = False) -> None:
         """Takes the model's arguments. The runs that warm a graph up must prepare the ops that it will capture."""

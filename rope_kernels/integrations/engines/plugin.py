@@ -3,7 +3,7 @@
 import importlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import nn
@@ -17,6 +17,8 @@ from rope_kernels.integrations.engines.report import Calls, Report, summary
 
 # The attribute of a fused module. Its `describe()` says what runs there now, or raises `Unsupported`.
 FUSION = "rope_kernels_fusion"
+# The fused modules whose projection no step runs outside a CUDA graph.
+graphs_only: WeakSet[nn.Module] = WeakSet()
 
 
 class Fuser(NamedTuple):
@@ -67,8 +69,8 @@ class Plugin:
         self._note(failures)
         return not failures
 
-    def visit(self, model: nn.Module, fusers: Iterable[Fuser], pinned_by: str | None = None) -> str:
-        """Fuse what can be fused, and return a line for the log.
+    def visit(self, model: nn.Module, fusers: Iterable[Fuser], pinned_by: str | None = None) -> None:
+        """Fuse what can be fused.
 
         Args:
             pinned_by: The setting under which the engine must give its own bits, if one is on.
@@ -95,6 +97,8 @@ class Plugin:
                     failures[name], cause = reason(error), error
         if failures:
             fallbacks.unplanned(f"rope_kernels cannot fuse these layers: {'; '.join(summary(failures))}", cause)
+
+    def log_line(self) -> str:
         report = self.report()
         fused, left = ("; ".join(summary(outcomes)) or "nothing" for outcomes in (report.fused, report.left))
         return f"rope_kernels {rk.__version__}. Fused: {fused}. Left to the engine: {left}."
@@ -108,7 +112,7 @@ class Plugin:
             try:
                 if why:
                     raise Unsupported(why)
-                fused[name] = getattr(module, FUSION).describe()
+                fused[name] = getattr(module, FUSION).describe() + ", in CUDA graphs only" * (module in graphs_only)
             except Unsupported as refusal:
                 left[name] = str(refusal)
         hooks = sorted({*fallbacks.served, *fallbacks.passed_on})

@@ -35,7 +35,7 @@ def timed_gpu(device: torch.device) -> str | None:
 def require_eager_gain(qkv_weights: int) -> None:
     """Raise unless the GPU can be what an eager vLLM waits for. Our projections save its host no time."""
     if qkv_weights < SMALL_QKV_WEIGHTS and "projections" not in settings.names_in(settings.ENABLE):
-        raise Unsupported("with no CUDA graph, a model this small waits for the host")
+        raise Unsupported("with no CUDA graph, a rank with so little work waits for the host")
 
 
 def token_limit(gemm: Gemm, device: torch.device, epilogue: Epilogue) -> int:

@@ -52,10 +52,11 @@ def _pinned_by() -> str | None:
 
 def _load_and_visit(load_model: Callable[..., Any], *, device: str, **arguments: Any) -> Any:
     loaded = load_model(device=device, **arguments)
-    logger.info("%s", plugin.visit(loaded.model, _fusers(torch.device(device)), _pinned_by()))
+    plugin.visit(loaded.model, _fusers(torch.device(device)), _pinned_by())
     # A compiled prefill would be traced again at each switch.
     if not check_cuda_graph_backend(Phase.PREFILL, Backend.TC_PIECEWISE):
         _spare_the_host(loaded.model)
+    logger.info("%s", plugin.log_line())
     return loaded
 
 

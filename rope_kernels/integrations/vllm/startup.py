@@ -58,10 +58,11 @@ def _load_and_visit(load_model: Callable[..., Any], vllm_config: Any, *args: Any
     compile_ranges.add_pass(vllm_config)
     model = load_model(vllm_config, *args, **kwargs)
     pinned_by = "VLLM_BATCH_INVARIANT" if envs.VLLM_BATCH_INVARIANT else None
-    _logger.info_once("%s", plugin.visit(model, _fusers(vllm_config, model), pinned_by))
+    plugin.visit(model, _fusers(vllm_config, model), pinned_by)
     compile_ranges.split_range(vllm_config, model)
     if compile_ranges.is_eager(vllm_config):  # torch.compile or a CUDA graph would keep the switch's first state
         _spare_the_host(model)
+    _logger.info_once("%s", plugin.log_line())
     # vLLM trusts whatever it finds in a folder that the user names.
     if folder := vllm_config.compilation_config.cache_dir:
         named = re.sub(r"/rope_kernels-\w+$", "", folder)

@@ -86,6 +86,7 @@ def test_projections_are_set_aside_at_any_size_where_attention_is_not_fused(conf
     with engine.step(config, Sequence(positions, FEW), positions):
         model(input_ids=positions, positions=positions)
     assert (ours, report().calls) == ({}, {"eager": (0, LAYERS)})
+    assert {text.rpartition(", ")[2] for text in report().fused.values()} == {"in CUDA graphs only"}
 
 
 @pytest.mark.parametrize("compilation", [{}, {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}], ids=str)
