@@ -120,8 +120,9 @@ def _run_group(group: Sequence[Pair], plan: Plan, arguments: dict[str, Any]) -> 
 def _measure(pair: Pair, plan: Plan) -> None:
     judged = pair.sides["on"][0]
     report = judged.call("plugin_report")
-    # An eager engine keeps its own code wherever ours would cost the host more.
-    is_active = report.fused if pair.mode == "eager" else any(calls.served for calls in report.calls.values())
+    has_served = any(calls.served for calls in report.calls.values())
+    # An eager engine keeps its own code wherever ours would cost the host more, which may be everywhere.
+    is_active = "plugin" not in report.left if pair.mode == "eager" else has_served
     if not (is_active or pair.model.against_itself):
         raise RuntimeError(f"the plugin has done nothing:\n{report}")
     for worker in pair.workers:

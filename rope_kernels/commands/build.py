@@ -62,7 +62,7 @@ def needed_variants(options: argparse.Namespace) -> Iterator[Variant]:
         for op in named:
             yield from _variants(op, arch, sms)
         # As in the plugins, which have been timed on Hopper alone.
-        projects = arch.name == "sm_90a" or "projections" in settings.names_in(settings.ENABLE)
+        projects = arch.name == "sm_90a" or settings.asks_for_projections()
         for config, tp_size, cache in product(options.configs, options.tp, options.kv_cache):
             serving = Serving(options.engine, tp_size, options.dtype, cache, options.weights, projects)
             for op in model_ops(config, serving):

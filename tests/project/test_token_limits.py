@@ -1,13 +1,10 @@
 """The plugins' token limits, against the stored times of `benchmark.shapes`."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
 from benchmark import results, shapes
 from rope_kernels.integrations.engines import token_limits
-from rope_kernels.integrations.engines.gemms import Gemm
 
 RUNS = results.engine_runs("shapes-*")
 each_gpu = pytest.mark.parametrize("stored", RUNS, ids=lambda stored: stored["run"]["device"])
@@ -40,6 +37,6 @@ def test_most_clear_gains_are_taken(stored):
 
 
 def test_an_eager_fp8_layer_needs_twice_the_tokens_to_hide_the_host():
-    plain = Gemm("", 6144, 4096, torch.bfloat16, multiply=print)
-    gemms = None, plain, replace(plain, weight_format="fp8_channel")
-    assert [token_limits.gpu_bound_tokens(6144 * 4096, gemm) for gemm in gemms] == [1986, 1986, 3973]
+    plain, fp8 = (torch.empty(0, dtype=dtype) for dtype in (torch.bfloat16, torch.float8_e4m3fn))
+    layers = [], [plain], [plain, fp8]
+    assert [token_limits.gpu_bound_tokens(6144 * 4096, weights) for weights in layers] == [1986, 1986, 3973]

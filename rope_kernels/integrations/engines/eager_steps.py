@@ -16,17 +16,17 @@ class EagerSwitch:
     """Switches all of a model's fusions at once. They are right in both states, so another thread may see either.
 
     Attributes:
-        host_bound: From the first limit of a fused layer's projection, to where the GPU sets the pace. A projection
-            costs the host more than it saves, and only attention's pays that back. So without it, from one token.
+        host_bound: From the first limit of a fused layer's projection, to where the GPU sets the pace. If attention
+            has none, it starts at one token: only the launches saved there pay for the host's time in the others.
     """
 
     def __init__(self, model: nn.Module) -> None:
         parts = [part for part in model.modules() if hasattr(vars(part).get(FUSION), "set_aside")]
         self._fusions = [vars(part)[FUSION] for part in parts]
-        layers = [each for each in self._fusions if isinstance(each, proxy.FusedLayer)]
-        first = min(each.host_bound.start for each in layers) if any(each.is_attention for each in layers) else 1
-        self.host_bound = range(first, min((each.host_bound.stop for each in layers), default=0))
-        self._layers, self._is_aside = len(layers), False
+        bounds = [each.host_bound for each in self._fusions if isinstance(each, proxy.FusedLayer)]
+        first = min((each.start for each in bounds), default=1)
+        self.host_bound = range(first, min((each.stop for each in bounds), default=0))
+        self._layers, self._is_aside = len(bounds), False
         if 1 in self.host_bound:
             graphs_only.update(part for part in parts if vars(part)[FUSION].max_tokens)
 

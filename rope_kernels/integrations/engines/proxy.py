@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -52,8 +52,6 @@ class FusedLayer:
             graph those run the engine's code too.
         method: The one that has the fused steps, if the layer's `forward` has others around it.
     """
-
-    is_attention: ClassVar[bool] = False
 
     def __init__(self, layer: nn.Module, variants: list[Variant], host_bound: range, method: str = "forward") -> None:
         self.layer, self.variants, self.method, self.function = layer, variants, method, forward_function(layer, method)

@@ -20,6 +20,10 @@ def names_in(variable: str) -> list[str]:
     return [name for word in os.environ.get(variable, "").split(",") if (name := word.strip())]
 
 
+def asks_for_projections() -> bool:
+    return "projections" in names_in(ENABLE)
+
+
 def require_known(variable: str, known: Collection[str]) -> None:
     if unknown := [name for name in names_in(variable) if name not in known]:
         raise ValueError(f"{variable} takes any of {', '.join(known)}, got {', '.join(unknown)}")

@@ -1,5 +1,6 @@
 """At which numbers of tokens our code is the faster. Nothing is timed, so every start agrees."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 import torch
@@ -18,8 +19,6 @@ NORM_LIMIT = 64
 UNTIMED_LIMIT = 16
 # From this many products in its QKV projection, a layer takes the GPU a millisecond, which hides the host's work.
 GPU_BOUND_PRODUCTS = 5 * 10**10
-# With fewer weights in its QKV projection, a layer decodes in less time on the GPU than any host needs to launch it.
-SMALL_QKV_WEIGHTS = 2 * 10**7
 
 
 def timed_gpu(device: torch.device) -> str | None:
@@ -27,15 +26,9 @@ def timed_gpu(device: torch.device) -> str | None:
     gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     if gpu in TIMED_GPUS:
         return gpu
-    if "projections" in settings.names_in(settings.ENABLE):
+    if settings.asks_for_projections():
         return None
     raise Unsupported(f"it has not been timed on {gpu}: {settings.ENABLE}=projections asks for projections and norms")
-
-
-def require_eager_gain(qkv_weights: int) -> None:
-    """Raise unless the GPU can be what an eager vLLM waits for. Our projections save its host no time."""
-    if qkv_weights < SMALL_QKV_WEIGHTS and "projections" not in settings.names_in(settings.ENABLE):
-        raise Unsupported("with no CUDA graph, a rank with so little work waits for the host")
 
 
 def token_limit(gemm: Gemm, device: torch.device, epilogue: Epilogue) -> int:
@@ -68,13 +61,13 @@ def takes_16_bits(rows: int, columns: int) -> bool:
     return rows * columns <= 5e6
 
 
-def gpu_bound_tokens(qkv_weights: int, gemm: Gemm | None = None) -> int:
+def gpu_bound_tokens(qkv_weights: int, weights: Iterable[torch.Tensor] = ()) -> int:
     """The fewest tokens at which an attention layer with no graph gains by its fused launch, despite the host time.
 
     Args:
-        gemm: That of an eager layer's QKV projection. In FP8 the GPU is done sooner, and the host has more to launch.
+        weights: Those of an eager layer. In FP8 the GPU is done sooner, and the host has more to launch.
     """
-    return GPU_BOUND_PRODUCTS * (2 if gemm and gemm.weight_format else 1) // qkv_weights
+    return GPU_BOUND_PRODUCTS * (2 if any(weight.element_size() == 1 for weight in weights) else 1) // qkv_weights
 
 
 def _plain_limit(rows: int, columns: int, is_h200: bool) -> int:

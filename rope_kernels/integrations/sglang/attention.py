@@ -31,7 +31,6 @@ BACKEND_KERNEL = "use_hpc_ops_fp8_attn"
 
 
 class FusedAttention(FusedLayer):
-    is_attention = True
     prologue: Prologue
 
     def current_self(self) -> Any:
@@ -89,7 +88,7 @@ def fuse(device: torch.device, layer: Any) -> FusedLayer:
     if max_tokens:
         setattr(qkv_proj, HAS_EPILOGUE, True)
     qkv_weights = qkv_proj.input_size * sum(qkv_proj.output_partition_sizes)
-    host_bound = range(max_tokens + 1, gpu_bound_tokens(qkv_weights, gemm))
+    host_bound = range(max_tokens + 1, gpu_bound_tokens(qkv_weights, layer.parameters()))
     fusion = FusedAttention(layer, variants, host_bound, "self_attention" if gate_method else "forward")
     fusion.prologue = prologue
     return fusion.install()

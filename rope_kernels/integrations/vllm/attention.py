@@ -6,6 +6,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
@@ -13,6 +14,7 @@ from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivati
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding, RotaryEmbedding
 
+from rope_kernels.integrations.engines import proxy
 from rope_kernels.integrations.engines.calls import mrope_options
 from rope_kernels.integrations.engines.deferred import Deferred, computed, normed, rotated, split_gated, unscaled
 from rope_kernels.integrations.engines.fallbacks import Unsupported
@@ -30,7 +32,7 @@ from rope_kernels.integrations.engines.proxy import FusedLayer, LayerProxy, Vari
 from rope_kernels.integrations.engines.token_limits import gpu_bound_tokens, token_limit
 from rope_kernels.integrations.vllm import linears, transformers_backend
 from rope_kernels.integrations.vllm.attention_check import require_same_attention
-from rope_kernels.integrations.vllm.compile_ranges import our_pass
+from rope_kernels.integrations.vllm.compile_ranges import is_eager, our_pass
 from rope_kernels.integrations.vllm.dry_run import dry_run, is_read_early
 from rope_kernels.integrations.vllm.prologue import FP8_CACHES, PLAIN_CACHES, Prologue, attend, has_steps, split
 from rope_kernels.integrations.vllm.releases import BACKENDS, SPLIT_GATE
@@ -66,8 +68,6 @@ class Steps:
 
 
 class FusedAttention(FusedLayer):
-    is_attention = True
-
     def codes_of(self, x: Any) -> Tensor | None:
         """A variant either calls the QKV projection as it is, or has a GEMM for FP8 codes."""
         attn: Any = self.layer.attn
@@ -115,10 +115,12 @@ def fuse(config: Any, model: nn.Module, layer: Any) -> FusedLayer:
 
     is_neox = rotation.is_neox if rotation else steps.rope is None or steps.rope.is_neox_style
     ops = _ops(config, attn, steps, is_neox)
-    gpu_bound = gpu_bound_tokens(linears.input_width(layer) * sum(_widths(attn, steps)), gemm)
+    gpu_bound = gpu_bound_tokens(linears.input_width(layer) * sum(_widths(attn, steps)), layer.parameters())
+    host_bound = range(max_tokens + 1, gpu_bound)
+    if not max_tokens and _is_always_host_bound(config, host_bound):
+        raise Unsupported(f"an eager step would gain from {gpu_bound} tokens, and none is so long")
     parts = steps.q_norm, steps.k_norm, steps.v_norm, steps.rope, is_neox, steps.v_multiplier, steps.split_gate
     attn.rope_kernels_prologue = Prologue(ops, gemm, *parts, our_pass(config) is not None)
-    host_bound = range(max_tokens + 1, gpu_bound)
     fusion = (transformers_backend.FusedAttention if rotation else FusedAttention)(layer, variants, host_bound)
     if rotation:
         rotation.install(fusion)
@@ -127,6 +129,11 @@ def fuse(config: Any, model: nn.Module, layer: Any) -> FusedLayer:
     if qkv_name and not unprojected:
         setattr(getattr(layer, qkv_name), HAS_EPILOGUE, True)
     return fusion.install()
+
+
+def _is_always_host_bound(config: Any, host_bound: range) -> bool:
+    is_launched = is_eager(config) and proxy.is_launched_by_the_host(torch.empty(0, device=config.device_config.device))
+    return is_launched and config.scheduler_config.max_num_batched_tokens in host_bound
 
 
 def _find_qkv(layer: nn.Module) -> str | None:

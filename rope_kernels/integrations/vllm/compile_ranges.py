@@ -48,13 +48,6 @@ def is_eager(config: Any) -> bool:
     return (compilation.mode, compilation.cudagraph_mode) == (CompilationMode.NONE, CUDAGraphMode.NONE)
 
 
-def qkv_weights(config: Any) -> int:
-    """Those of one layer's QKV projection on this rank, as a measure of the layer's work."""
-    model, parallel = config.model_config, config.parallel_config
-    heads = model.get_num_attention_heads(parallel) + 2 * model.get_num_kv_heads(parallel)
-    return max(1, int(model.get_hidden_size() * heads * model.get_head_size()))
-
-
 def split_range(config: Any, model: nn.Module) -> None:
     """Split vLLM's compile range where our graphs would differ, and only there: each takes time to compile."""
     fusions = [getattr(module, FUSION) for module in model.modules() if hasattr(module, FUSION)]
@@ -74,10 +67,12 @@ class ChooseByRange(InductorPass):  # type: ignore[misc]
     """
 
     def __init__(self, config: Any) -> None:
-        compilation = config.compilation_config
+        compilation, model, parallel = config.compilation_config, config.model_config, config.parallel_config
         replays_prefills = compilation.cudagraph_mode.mixed_mode() != CUDAGraphMode.NONE
         self.replayed = max(compilation.max_cudagraph_capture_size if replays_prefills else 0, NORM_LIMIT)
-        self.host_bound = max(self.replayed, gpu_bound_tokens(qkv_weights(config)) - 1)
+        heads = model.get_num_attention_heads(parallel) + 2 * model.get_num_kv_heads(parallel)
+        qkv_weights = max(1, model.get_hidden_size() * heads * model.get_head_size())
+        self.host_bound = max(self.replayed, gpu_bound_tokens(qkv_weights) - 1)
         self.has_graphs = compilation.cudagraph_mode != CUDAGraphMode.NONE
         self.fuses_communication = fuses_communication(config)
 

@@ -17,6 +17,7 @@ from vllm.model_executor.layers.linear import (
     UnquantizedLinearMethod,
 )
 
+from rope_kernels.integrations.engines import settings
 from rope_kernels.integrations.engines.deferred import multiplied
 from rope_kernels.integrations.engines.fallbacks import Unsupported
 from rope_kernels.integrations.engines.gemms import FP8, Gemm, Operand, plain_gemm
@@ -24,7 +25,6 @@ from rope_kernels.integrations.engines.hooks import inherits
 from rope_kernels.integrations.engines.plugin import FUSION
 from rope_kernels.integrations.engines.projections import ENCODER_NAMES, ProjectedLinear, is_within, linear
 from rope_kernels.integrations.engines.proxy import LayerProxy
-from rope_kernels.integrations.engines.token_limits import require_eager_gain
 from rope_kernels.integrations.vllm import fp8, plugin
 from rope_kernels.integrations.vllm.compile_ranges import (
     FEW_TOKENS,
@@ -33,7 +33,6 @@ from rope_kernels.integrations.vllm.compile_ranges import (
     fuses_communication,
     is_eager,
     our_pass,
-    qkv_weights,
 )
 from rope_kernels.integrations.vllm.releases import OWN_GEMMS, PLAIN_GEMMS
 
@@ -68,8 +67,8 @@ def find_gemm(config: Any, layer: Any) -> Gemm:
     method, device = layer.quant_method, config.device_config.device
     if re.search(ENCODER_NAMES, layer.prefix):
         raise Unsupported("an encoder has too many tokens")
-    if is_eager(config):
-        require_eager_gain(qkv_weights(config))
+    if is_eager(config) and not settings.asks_for_projections():
+        raise Unsupported(f"an eager step waits for the host: {settings.ENABLE}=projections asks for projections")
     if type(method) is not UnquantizedLinearMethod:
         gemm = fp8.find_gemm(layer, device)
         if config.compilation_config.mode != CompilationMode.NONE and not our_pass(config):

@@ -39,7 +39,6 @@ _PROBED = "rope_kernels_angles"
 class FusedAttention(FusedLayer):
     """A transformers attention layer's fusion. It runs only where the angles have a table of the checked layout."""
 
-    is_attention = True
     layout: Layout
 
     def run(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:

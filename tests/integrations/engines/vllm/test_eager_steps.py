@@ -7,13 +7,15 @@ import torch
 
 from rope_kernels.integrations.engines import fallbacks, proxy, token_limits
 from rope_kernels.integrations.engines.eager_steps import EagerSwitch
-from rope_kernels.integrations.vllm import plugin, report
+from rope_kernels.integrations.vllm import report
 from tests.integrations.engines import models
 from tests.integrations.engines.formulas import Sequence
 from tests.integrations.engines.vllm import engine
 
 # isort: split
 from vllm.model_executor.model_loader import get_model
+
+from rope_kernels.integrations.vllm import attention
 
 pytestmark = pytest.mark.usefixtures("projections")
 FEW, MANY, LAYERS = 7, 40, 3
@@ -66,27 +68,38 @@ def test_a_wrapper_of_a_layers_forward_runs_in_every_step(tokens_before, stays_f
     assert report().left.get("model.layers.1.self_attn") == (None if stays_fused else "its forward has been replaced")
 
 
-@pytest.mark.parametrize(("small_weights", "is_projected"), [(2 * 10**7, False), (10**5, True)])
-def test_a_small_model_has_no_projection(small_weights, is_projected, configure, monkeypatch):
+@pytest.mark.parametrize(("longest_step", "is_fused"), [(199, False), (200, True)])
+def test_by_default_only_the_attention_of_long_steps_is_fused(longest_step, is_fused, configure, monkeypatch):
     monkeypatch.delenv("ROPE_KERNELS_ENABLE")
     monkeypatch.setattr(token_limits, "TIMED_GPUS", ("cpu",))
-    monkeypatch.setattr(token_limits, "SMALL_QKV_WEIGHTS", small_weights)
-    model = get_model(vllm_config=configure(enforce_eager=True, in_graph=False))
-    assert ("model.layers.0.mlp" in report().fused) == is_projected
-    assert ("waits for the host" in report().fused["model.layers.0.self_attn"]) != is_projected
-    assert (FEW in EagerSwitch(model).host_bound) != is_projected
-
-
-def test_projections_are_set_aside_at_any_size_where_attention_is_not_fused(configure, monkeypatch, ours):
     monkeypatch.setattr(proxy, "is_launched_by_the_host", lambda x: True)
-    monkeypatch.setattr(plugin, "installed", [part for part in plugin.installed if part != "prologue"])
+    monkeypatch.setattr(attention, "gpu_bound_tokens", lambda *_: 200)
+    limits = {"max_num_batched_tokens": longest_step, "max_num_seqs": 8}
+    model = get_model(vllm_config=configure(enforce_eager=True, in_graph=False, **limits))
+    assert {name.rpartition(".")[2] for name in report().fused} == ({"self_attn"} if is_fused else set())
+    assert report().left["model.layers.0.mlp"].startswith("an eager step waits for the host")
+    assert EagerSwitch(model).host_bound == range(1, 200 * is_fused)
+    assert len(model._forward_pre_hooks) == is_fused
+
+
+def test_fp8_layers_wait_for_twice_the_tokens(configure, monkeypatch):
+    monkeypatch.delenv("ROPE_KERNELS_ENABLE")
+    monkeypatch.setattr(token_limits, "GPU_BOUND_PRODUCTS", 100 * 2 * models.HIDDEN**2)
+    model = get_model(vllm_config=configure(enforce_eager=True, in_graph=False, quantization="fp8"))
+    assert EagerSwitch(model).host_bound == range(1, 200)
+
+
+def test_projections_are_set_aside_from_one_token_where_attention_has_none(configure, monkeypatch, ours):
+    monkeypatch.setattr(attention, "token_limit", mock.Mock(side_effect=fallbacks.Unsupported("it gains nothing")))
     config, positions = configure(enforce_eager=True, in_graph=False), torch.arange(FEW)
     model = get_model(vllm_config=config)
+    monkeypatch.setattr(proxy, "is_launched_by_the_host", lambda x: True)
     engine.bind_caches(config)
     with engine.step(config, Sequence(positions, FEW), positions):
         model(input_ids=positions, positions=positions)
-    assert (ours, report().calls) == ({}, {"eager": (0, LAYERS)})
-    assert {text.rpartition(", ")[2] for text in report().fused.values()} == {"in CUDA graphs only"}
+    assert (ours, report().calls) == ({}, {"eager": (0, 2 * LAYERS)})
+    for name, text in report().fused.items():
+        assert text.endswith("in CUDA graphs only") != name.endswith("self_attn")
 
 
 @pytest.mark.parametrize("compilation", [{}, {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}], ids=str)
