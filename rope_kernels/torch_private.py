@@ -46,6 +46,7 @@ for _path in (
 
 # Only the compiler or an integration needs these, and some are slow to import.
 _ON_DEMAND = {
+    "AOTCompiledArtifact": "torch._inductor.standalone_compile:AOTCompiledArtifact",
     "AttrSource": "torch._dynamo.source:AttrSource",
     "DeviceContext": "torch.utils._device:DeviceContext",
     "GuardBuilder": "torch._dynamo.guards:GuardBuilder",

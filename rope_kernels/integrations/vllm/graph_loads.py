@@ -10,11 +10,10 @@ from typing import Any
 from unittest import mock
 
 from rope_kernels.integrations.engines.hooks import HookSet
+from rope_kernels.torch_private import AOTCompiledArtifact
 
 
 def _load_in_turn(load_all: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    from torch._inductor.standalone_compile import AOTCompiledArtifact  # only a worker needs Inductor
-
     turn, deserialize = threading.Lock(), AOTCompiledArtifact.deserialize
 
     def load(*args: Any, **kwargs: Any) -> Any:
