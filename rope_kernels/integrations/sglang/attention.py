@@ -26,22 +26,21 @@ from rope_kernels.integrations.sglang.prologue import Prologue
 from rope_kernels.integrations.sglang.releases import OWN_KERNELS, RELEASES
 from rope_kernels.runtime.tracing import is_compiling
 
-# Hunyuan 3 finds out at its first call whether its backend has a kernel for all these steps. Until then it is None.
-BACKEND_KERNEL = "use_hpc_ops_fp8_attn"
-
 
 class FusedAttention(FusedLayer):
     prologue: Prologue
 
     def current_self(self) -> Any:
-        is_undecided = self.layer.__dict__.get(BACKEND_KERNEL, False) is None
-        if is_compiling() or is_undecided or _late_obstacle(self.layer):
+        # Hunyuan 3 finds out at its first call whether its backend has a kernel for all these steps.
+        flags = self.layer.__dict__
+        if is_compiling() or flags.get("use_hpc_ops_fp8_attn", False) is not False or flags.get("is_kv_shared_layer"):
             return self.layer
         return super().current_self()
 
     def describe(self) -> str:
-        if obstacle := _late_obstacle(self.layer):
-            raise Unsupported(obstacle)
+        if vars(self.layer).get("use_hpc_ops_fp8_attn"):
+            raise Unsupported("its attention backend has a fused kernel of its own")
+        _require_own_kv(self.layer)
         description, unwritten = super().describe(), self.prologue.unwritten
         if unwritten and not description.startswith("norm"):
             raise Unsupported(unwritten)
@@ -109,8 +108,7 @@ def _check_layer(device: torch.device, layer: Any) -> None:
         raise Unsupported("SGLang is told which kernels to use")
     if any(getattr(layer, flag, False) for flag in OWN_KERNELS):
         raise Unsupported("SGLang's own kernel for its norm and RoPE is switched on")
-    if obstacle := _late_obstacle(layer):
-        raise Unsupported(obstacle)
+    _require_own_kv(layer)
     if name in GATED and not layer.attn_output_gate:
         raise Unsupported("its Q has no gate, and so takes another path")
     attn: Any = layer.attn
@@ -126,11 +124,10 @@ def _check_layer(device: torch.device, layer: Any) -> None:
         raise Unsupported("its weights are not in the GPU's memory")
 
 
-def _late_obstacle(layer: Any) -> str | None:
-    """One that can arise after loading, as when the layers of Gemma 4's draft model lose their K and V."""
-    if layer.__dict__.get(BACKEND_KERNEL):
-        return "its attention backend has a fused kernel of its own"
-    return "it has no K and V of its own" if layer.__dict__.get("is_kv_shared_layer") else None
+def _require_own_kv(layer: Any) -> None:
+    """The layers of Gemma 4's draft model lose theirs after they have loaded."""
+    if getattr(layer, "is_kv_shared_layer", False):
+        raise Unsupported("it has no K and V of its own")
 
 
 def _find_norms(layer: Any) -> dict[str, Any]:
