@@ -8,7 +8,7 @@ import torch
 from sglang.srt.environ import envs
 from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, check_cuda_graph_backend
 from sglang.srt.model_executor.runner_utils.capture_mode import get_is_capture_mode
-from sglang.srt.runtime_context import get_exec
+from sglang.srt.runtime_context import get_exec, get_flags
 from sglang.srt.utils import is_cuda
 
 from rope_kernels.integrations.engines.eager_steps import EagerSwitch
@@ -72,7 +72,9 @@ def _switching(forward: Callable[..., Any], switch: EagerSwitch) -> Callable[...
     @wraps(forward)  # SGLang reads its signature
     def step(*args: Any, **kwargs: Any) -> Any:
         if not is_compiling():
-            switch.before_step(args, kwargs, is_warm_up=get_is_capture_mode())
+            # A `full` prefill graph is not captured in capture mode.
+            is_warm_up = get_is_capture_mode() or get_flags().dp.capturing_prefill_graph
+            switch.before_step(args, kwargs, is_warm_up)
         return forward(*args, **kwargs)
 
     return step

@@ -16,6 +16,7 @@ from tests.support.memory import assert_same_bits
 # isort: split
 from sglang.srt.model_executor.runner_utils.capture_mode import model_capture_mode
 from sglang.srt.models.llama import LlamaMLP
+from sglang.srt.runtime_context import get_flags
 
 pytestmark = pytest.mark.usefixtures("projections")
 
@@ -46,6 +47,11 @@ def test_only_a_step_past_the_limit_and_outside_a_graph_is_spared(tokens, in_gra
     if not is_ours:
         assert_same_bits(out, Model().layers[1](x))
     assert report().fused == fused
+
+
+def test_a_full_prefill_graph_warms_up_with_the_layers_that_it_captures(model, monkeypatch):
+    monkeypatch.setattr(get_flags().dp, "capturing_prefill_graph", True)
+    assert model.forward(torch.randn(17, HIDDEN), torch.arange(17))[1]
 
 
 def test_a_short_step_has_our_layers_again(model, ours):
