@@ -47,7 +47,8 @@ def replays_on_new_inputs(call):
 
 def uses_the_given_stream(call, spell=lambda stream: stream):
     """The given stream is capturing and the current one is not, so only a launch on the given one waits."""
-    snapshot, other = call.snapshot(), torch.cuda.Stream()
+    # torch hands out 32 streams of each priority in turn, so one of the usual priority may be the capture's own.
+    snapshot, other = call.snapshot(), torch.cuda.Stream(priority=-1)
 
     def execute():
         given = torch.cuda.current_stream()
