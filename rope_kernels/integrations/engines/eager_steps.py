@@ -30,10 +30,18 @@ class EagerSwitch:
         if 1 in self.host_bound:
             graphs_only.update(part for part in parts if vars(part)[FUSION].max_tokens)
 
-    def before_step(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_warm_up: bool = False) -> None:
-        """Takes the model's arguments. The runs that warm a graph up must prepare the ops that it will capture."""
+    def before_step(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], is_warm_up: bool = False, has_epilogue: bool = True
+    ) -> None:
+        """Takes the model's arguments.
+
+        Args:
+            is_warm_up: The runs that warm a graph up must prepare the ops that it will capture.
+            has_epilogue: Whether attention's projection can have one in this kind of step.
+        """
+        host_bound = self.host_bound if has_epilogue else range(1, self.host_bound.stop)
         positions: Any = args[1] if len(args) > 1 else kwargs.get("positions")
-        is_within = isinstance(positions, Tensor) and positions.shape[-1] in self.host_bound
+        is_within = isinstance(positions, Tensor) and positions.shape[-1] in host_bound
         is_aside = is_within and not is_warm_up and proxy.is_launched_by_the_host(positions)
         if is_aside:
             passed_on["eager"] += self._layers

@@ -74,7 +74,8 @@ def _switching(forward: Callable[..., Any], switch: EagerSwitch) -> Callable[...
         if not is_compiling():
             # A `full` prefill graph is not captured in capture mode.
             is_warm_up = get_is_capture_mode() or get_flags().dp.capturing_prefill_graph
-            switch.before_step(args, kwargs, is_warm_up)
+            mode = getattr(args[2] if len(args) > 2 else kwargs.get("forward_batch"), "forward_mode", None)
+            switch.before_step(args, kwargs, is_warm_up, has_epilogue=mode is None or mode.is_decode())
         return forward(*args, **kwargs)
 
     return step

@@ -2,6 +2,7 @@
 
 import inspect
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from tests.integrations.engines.sglang.test_fp8 import MLP
 from tests.support.memory import assert_same_bits
 
 # isort: split
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.model_executor.runner_utils.capture_mode import model_capture_mode
 from sglang.srt.models.llama import LlamaMLP
 from sglang.srt.runtime_context import get_flags
@@ -26,7 +28,7 @@ class Model(torch.nn.Module):
         super().__init__()
         self.layers = torch.nn.ModuleList([construct(), construct(LlamaMLP, **MLP)])
 
-    def forward(self, x, positions):
+    def forward(self, x, positions, forward_batch=None):
         return self.layers[1](x), "forward" in vars(self.layers[0])
 
 
@@ -54,8 +56,14 @@ def test_a_full_prefill_graph_warms_up_with_the_layers_that_it_captures(model, m
     assert model.forward(torch.randn(17, HIDDEN), torch.arange(17))[1]
 
 
+@pytest.mark.parametrize("mode", ["DECODE", "EXTEND", "MIXED", "TARGET_VERIFY"])
+def test_within_the_limit_only_decode_keeps_our_layers(mode, model):
+    batch = SimpleNamespace(forward_mode=ForwardMode[mode])
+    assert model.forward(torch.randn(4, HIDDEN), torch.arange(4), batch)[1] == (mode == "DECODE")
+
+
 def test_a_short_step_has_our_layers_again(model, ours):
     assert not model.forward(torch.randn(17, HIDDEN), positions=torch.arange(17))[1]
     assert model.forward(torch.randn(4, HIDDEN), torch.arange(4))[1]
     assert ours == {"projection": 2}
-    assert list(inspect.signature(model.forward).parameters) == ["x", "positions"]
+    assert list(inspect.signature(model.forward).parameters) == ["x", "positions", "forward_batch"]
