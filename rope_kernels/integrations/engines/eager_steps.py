@@ -3,6 +3,7 @@
 They would mostly run the engine's code anyway, but deciding that in every layer costs such a step up to 12%.
 """
 
+import sys
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,17 +19,18 @@ class EagerSwitch:
     Attributes:
         host_bound: From the first limit of a fused layer's projection, to where the GPU sets the pace. If attention
             has none, it starts at one token: only the launches saved there pay for the host's time in the others.
+            If attention is not fused at all, it has no end.
     """
 
     def __init__(self, model: nn.Module) -> None:
         parts = [part for part in model.modules() if hasattr(vars(part).get(FUSION), "set_aside")]
         self._fusions = [vars(part)[FUSION] for part in parts]
         bounds = [each.host_bound for each in self._fusions if isinstance(each, proxy.FusedLayer)]
-        first = min((each.start for each in bounds), default=1)
-        self.host_bound = range(first, min((each.stop for each in bounds), default=0))
+        bounds = bounds or [range(1, sys.maxsize if parts else 0)]
+        self.host_bound = range(min(each.start for each in bounds), min(each.stop for each in bounds))
         self._layers, self._is_aside = len(bounds), False
         if 1 in self.host_bound:
-            graphs_only.update(part for part in parts if vars(part)[FUSION].max_tokens)
+            graphs_only.update(part for part in parts if getattr(vars(part)[FUSION], "max_tokens", 0))
 
     def before_step(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], is_warm_up: bool = False, has_epilogue: bool = True

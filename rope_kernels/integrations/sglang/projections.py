@@ -9,7 +9,6 @@ from sglang.srt.layers.activation import SiluAndMul
 from sglang.srt.layers.dual_gemm import DualGemm
 from sglang.srt.layers.linear import ColumnParallelLinear, LinearBase, RowParallelLinear
 from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod, get_bf16_gemm_backend
-from sglang.srt.model_executor.runner_utils.capture_mode import get_is_capture_mode
 from sglang.srt.runtime_context import get_forward, get_lora
 from torch import Tensor, nn
 
@@ -30,6 +29,7 @@ from rope_kernels.integrations.engines.replacement import Replacement
 from rope_kernels.integrations.engines.token_limits import token_limit
 from rope_kernels.integrations.guards import CheckedParts
 from rope_kernels.integrations.sglang import fp8, plugin
+from rope_kernels.integrations.sglang.capture import is_building_graphs
 from rope_kernels.runtime.tracing import is_compiling
 
 GATE = "silu_and_mul"
@@ -95,7 +95,7 @@ class ProjectedGate:
             return False
         operand = fp8.as_operand(x, self.gemm)
         max_tokens = self.max_tokens
-        if operand and get_is_capture_mode() and self._fp8_down():
+        if operand and is_building_graphs() and self._fp8_down():
             max_tokens = len(operand.values)
         if operand and can_project(operand.values, max_tokens) and self.parts.change() is None:
             return True

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from sglang.srt.environ import envs
 from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, check_cuda_graph_backend
-from sglang.srt.model_executor.runner_utils.capture_mode import get_is_capture_mode
-from sglang.srt.runtime_context import get_exec, get_flags
+from sglang.srt.runtime_context import get_exec
 from sglang.srt.utils import is_cuda
 
 from rope_kernels.integrations.engines.eager_steps import EagerSwitch
@@ -16,13 +15,14 @@ from rope_kernels.integrations.engines.fallbacks import Unsupported, logger
 from rope_kernels.integrations.engines.hooks import HookSet
 from rope_kernels.integrations.engines.plugin import Fuser
 from rope_kernels.integrations.sglang import plugin
+from rope_kernels.integrations.sglang.capture import is_building_graphs
 from rope_kernels.runtime.tracing import is_compiling
 
 if not is_cuda():
     raise Unsupported("SGLang is not running on CUDA")
 
 
-def _fusers(device: torch.device) -> Iterator[Fuser]:
+def _fusers(device: torch.device, hidden_size: int) -> Iterator[Fuser]:
     """The fusers of the installed parts. Each is imported late, as a part that failed may not import."""
     if "mla" in plugin.installed:
         from rope_kernels.integrations.sglang import mla
@@ -41,6 +41,10 @@ def _fusers(device: torch.device) -> Iterator[Fuser]:
 
         yield Fuser(projections.has_dual_gemm, partial(projections.ProjectedGate, device))
         yield Fuser(projections.is_linear, partial(projections.fuse_linear, device))
+    if "norms" in plugin.installed:
+        from rope_kernels.integrations.sglang import norms
+
+        yield Fuser(partial(norms.is_residual_norm, hidden_size), partial(norms.FusedNorm, device))
 
 
 def _pinned_by() -> str | None:
@@ -50,9 +54,9 @@ def _pinned_by() -> str | None:
     return "--rl-on-policy-target" if deterministic.rl_on_policy_target else None
 
 
-def _load_and_visit(load_model: Callable[..., Any], *, device: str, **arguments: Any) -> Any:
-    loaded = load_model(device=device, **arguments)
-    plugin.visit(loaded.model, _fusers(torch.device(device)), _pinned_by())
+def _load_and_visit(load_model: Callable[..., Any], *, device: str, model_config: Any, **arguments: Any) -> Any:
+    loaded = load_model(device=device, model_config=model_config, **arguments)
+    plugin.visit(loaded.model, _fusers(torch.device(device), model_config.hidden_size), _pinned_by())
     # A compiled prefill would be traced again at each switch.
     if not check_cuda_graph_backend(Phase.PREFILL, Backend.TC_PIECEWISE):
         _spare_the_host(loaded.model)
@@ -72,10 +76,8 @@ def _switching(forward: Callable[..., Any], switch: EagerSwitch) -> Callable[...
     @wraps(forward)  # SGLang reads its signature
     def step(*args: Any, **kwargs: Any) -> Any:
         if not is_compiling():
-            # A `full` prefill graph is not captured in capture mode.
-            is_warm_up = get_is_capture_mode() or get_flags().dp.capturing_prefill_graph
             mode = getattr(args[2] if len(args) > 2 else kwargs.get("forward_batch"), "forward_mode", None)
-            switch.before_step(args, kwargs, is_warm_up, has_epilogue=mode is None or mode.is_decode())
+            switch.before_step(args, kwargs, is_building_graphs(), has_epilogue=mode is None or mode.is_decode())
         return forward(*args, **kwargs)
 
     return step

@@ -37,7 +37,7 @@ def load(model):
     loader = mock.Mock(load_model=lambda **_: torch.nn.ModuleDict({"layer": model}))
     with mock.patch.object(load_model_utils, "get_model_loader", return_value=loader):
         load_model_utils.load_model_with_memory_saver(
-            model_config=mock.MagicMock(),
+            model_config=mock.MagicMock(hidden_size=models.HIDDEN),
             load_config=LoadConfig(),
             device="cpu",
             gpu_id=0,

@@ -27,7 +27,7 @@ def test_a_decoder_layer(model_type, kind, form):
     )
     norm = RMSNorm(models.HIDDEN, config["rms_norm_eps"])
     with recording_ops() as ops:
-        load(torch.nn.ModuleList([attention, mlp]))
+        load(torch.nn.ModuleList([attention, mlp, norm]))
         norm.fuse_input_quant(mlp.gate_up_proj)
         for mode, tokens in ((engine.ForwardMode.DECODE, 7), (engine.ForwardMode.EXTEND, 40)):
             run(attention, mode=mode)

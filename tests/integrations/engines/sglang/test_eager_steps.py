@@ -1,5 +1,6 @@
 """A step that the host holds up runs none of the plugin's Python in its layers."""
 
+import cProfile
 import inspect
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ from tests.integrations.engines.sglang.test_fp8 import MLP
 from tests.support.memory import assert_same_bits
 
 # isort: split
+from sglang.srt.layers.layernorm import RMSNorm
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.model_executor.runner_utils.capture_mode import model_capture_mode
 from sglang.srt.models.llama import LlamaMLP
@@ -67,3 +69,32 @@ def test_a_short_step_has_our_layers_again(model, ours):
     assert model.forward(torch.randn(4, HIDDEN), torch.arange(4))[1]
     assert ours == {"projection": 2}
     assert list(inspect.signature(model.forward).parameters) == ["x", "positions", "forward_batch"]
+
+
+class Stack(torch.nn.Module):
+    """Its attention, if it has any, is never called."""
+
+    def __init__(self, *attention):
+        super().__init__()
+        self.layers = torch.nn.ModuleList([RMSNorm(HIDDEN), construct(LlamaMLP, **MLP), *attention])
+        self.profile = cProfile.Profile()
+
+    def forward(self, x, positions):
+        with self.profile:
+            return self.layers[1](self.layers[0](x, x.clone())[0])
+
+    def has_run_our_code(self):
+        return any("rope_kernels/" in getattr(entry.code, "co_filename", "") for entry in self.profile.getstats())
+
+
+@pytest.mark.parametrize(("has_attention", "tokens"), [(True, 17), (False, 1), (False, 17)])
+def test_no_call_of_ours_is_left_in_a_norm_or_an_mlp(has_attention, tokens, monkeypatch, ours):
+    monkeypatch.setattr(proxy, "is_launched_by_the_host", lambda _: True)
+    stack = load(Stack(construct()) if has_attention else Stack())
+    stack(torch.randn(tokens, HIDDEN), torch.arange(tokens))
+    assert not stack.has_run_our_code()
+    with model_capture_mode():
+        stack(torch.randn(4, HIDDEN), torch.arange(4))
+    assert stack.has_run_our_code()
+    assert ours == {"norm": 1, "projection": 2}
+    assert report().fused["layer.layers.1"].endswith("in CUDA graphs only") != has_attention

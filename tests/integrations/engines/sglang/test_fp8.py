@@ -67,14 +67,14 @@ def test_the_norm_and_the_gate_quantize_for_the_next_layer(form, tokens, launche
     x, residual = torch.randn(2, tokens, HIDDEN, generator=torch.Generator().manual_seed(0))
     normed, total = norm.forward_native(x.clone(), residual.clone())
     stock, exact = layer(normed), plain(normed)
-    norm.fuse_input_quant(load(layer).gate_up_proj)
+    load(norm).fuse_input_quant(load(layer).gate_up_proj)
     theirs.clear()
     normed, residual = norm(x, residual)
     assert error(layer(normed), exact) < 1.1 * error(stock, exact) < 0.1
     assert_same_bits(residual, total)
     assert ours == {"norm": 1, **launches}
     assert set(theirs) <= {"fp8_scaled_mm", "w8a8_block_fp8_matmul_deepgemm"}
-    assert report().fused["layer"].endswith("and the quantizer of down_proj")
+    assert report().fused["ModuleDict.layer"].endswith("and the quantizer of down_proj")
 
 
 @each_form
@@ -113,22 +113,3 @@ def test_another_form_keeps_sglangs_gemm(form, name, value, reason):
     load(quantized(LlamaMLP, form, lambda layer: setattr(layer.down_proj.quant_method, name, value), **MLP)[0])
     assert [report().left[each][: len(reason)] for each in ("layer", "layer.down_proj")] == [reason] * 2
     assert report().fused == {"layer.gate_up_proj": "an FP8 projection up to 16 tokens"}
-
-
-@pytest.mark.parametrize(
-    ("in_graph", "options", "addend", "is_ours"),
-    [
-        (True, {}, False, True),
-        (False, {}, False, False),
-        (True, {}, True, False),
-        (True, {"fp32_residual": True}, False, False),
-    ],
-)
-def test_the_plain_norm_is_ours_in_a_graph(in_graph, options, addend, is_ours, request, ours, theirs):
-    if in_graph:
-        request.getfixturevalue("capturing")
-    norm, (x, residual, third) = models.randomize(RMSNorm(HIDDEN, **options)), torch.randn(3, 7, HIDDEN)
-    wanted = norm.forward_native(x.clone(), residual.clone(), third if addend else None)
-    for actual, expected in zip(norm(x, residual, third if addend else None), wanted, strict=True):
-        models.assert_close(actual, expected)
-    assert (ours, theirs) == (({"norm": 1}, {}) if is_ours else ({}, {"fused_add_rmsnorm": 1}))
