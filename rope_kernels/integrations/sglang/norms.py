@@ -17,6 +17,7 @@ from rope_kernels.integrations.engines.replacement import Replacement
 from rope_kernels.integrations.engines.token_limits import timed_gpu
 from rope_kernels.integrations.sglang.capture import is_building_graphs
 from rope_kernels.integrations.sglang.fp8 import as_input
+from rope_kernels.runtime.tracing import is_compiling
 
 # With any of these, the layer does other arithmetic.
 OPTIONS = ("cast_x_before_out_mul", "variance_size_override", "override_orig_dtype", "fp32_residual")
@@ -69,7 +70,7 @@ _with_residual = Swap(add_and_normalize)
 
 def _forward(norm: Any, x: Tensor, residual: Any = None, *args: Any, **kwargs: Any) -> Any:
     """A norm with no residual is one launch already. Outside a graph, ours would cost the host more."""
-    if residual is None or not is_building_graphs():
+    if residual is None or is_compiling() or not is_building_graphs():
         return norm.forward_cuda(x, residual, *args, **kwargs)
     return _with_residual(type(norm).forward_cuda, norm, x, residual, *args, **kwargs)
 

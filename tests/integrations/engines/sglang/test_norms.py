@@ -69,3 +69,13 @@ def test_it_is_sglangs_while_that_compiles_and_ours_again_after(ours):
     norm.leave_torch_compile()
     norm(*torch.randn(2, 7, HIDDEN))
     assert ours == {"norm": 1}
+
+
+def test_a_trace_made_for_a_prefill_graph_still_holds_after_the_capture(monkeypatch, ours):
+    norm, graphs = load(RMSNorm(HIDDEN)), []
+    monkeypatch.setattr(RMSNorm, "forward_cuda", RMSNorm.forward_native)  # Dynamo cannot trace the kernel's stand-in
+    compiled = torch.compile(norm, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    for is_captured in (True, False):
+        monkeypatch.setattr(get_flags().dp, "capturing_prefill_graph", is_captured)
+        compiled(torch.randn(7, HIDDEN), torch.randn(7, HIDDEN))
+    assert (len(graphs), ours) == (1, {})
