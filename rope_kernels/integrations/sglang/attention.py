@@ -19,7 +19,7 @@ from rope_kernels.integrations.engines.prologue import NORM_NAMES, QKV_NAMES, Pr
 from rope_kernels.integrations.engines.proxy import FusedLayer, LayerProxy, Variant
 from rope_kernels.integrations.engines.releases import FORWARD_METHODS
 from rope_kernels.integrations.engines.token_limits import gpu_bound_tokens, token_limit
-from rope_kernels.integrations.sglang import projections
+from rope_kernels.integrations.sglang import projections, qk_norms
 from rope_kernels.integrations.sglang.attention_check import require_same_results
 from rope_kernels.integrations.sglang.gated import GATED
 from rope_kernels.integrations.sglang.prologue import Prologue
@@ -29,6 +29,12 @@ from rope_kernels.runtime.tracing import is_compiling
 
 class FusedAttention(FusedLayer):
     prologue: Prologue
+    norm_namespaces: list[qk_norms.Namespace]
+
+    def run(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if layer is self.layer or not self.norm_namespaces:
+            return self.current_function()(layer, *args, **kwargs)
+        return qk_norms.call_deferring(self.norm_namespaces, self.current_function(), layer, *args, **kwargs)
 
     def current_self(self) -> Any:
         # Hunyuan 3 finds out at its first call whether its backend has a kernel for all these steps.
@@ -89,7 +95,7 @@ def fuse(device: torch.device, layer: Any) -> FusedLayer:
     qkv_weights = qkv_proj.input_size * sum(qkv_proj.output_partition_sizes)
     host_bound = range(max_tokens + 1, gpu_bound_tokens(qkv_weights, layer.parameters()))
     fusion = FusedAttention(layer, variants, host_bound, "self_attention" if gate_method else "forward")
-    fusion.prologue = prologue
+    fusion.prologue, fusion.norm_namespaces = prologue, qk_norms.namespaces_of(layer) if norms else []
     return fusion.install()
 
 

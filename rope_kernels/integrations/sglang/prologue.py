@@ -1,6 +1,5 @@
 """The launch that does a layer's norm, RoPE and KV write, and at decode its QKV projection too."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,13 +9,12 @@ from sglang.srt.layers.layernorm import RMSNorm
 from sglang.srt.layers.rotary_embedding import MRotaryEmbedding
 from torch import Tensor
 
-from rope_kernels.integrations.engines.deferred import Deferred, deferred, normed, rotated, unscaled
+from rope_kernels.integrations.engines.deferred import Deferred, deferred, rotated, unscaled
 from rope_kernels.integrations.engines.fallbacks import REFUSALS, Unsupported, fall_back, passed_on, served
 from rope_kernels.integrations.engines.gemms import Gemm, Operand
 from rope_kernels.integrations.engines.hooks import HookSet
 from rope_kernels.integrations.engines.projections import project
 from rope_kernels.integrations.engines.prologue import PrologueOps
-from rope_kernels.integrations.engines.proxy import LayerProxy
 from rope_kernels.integrations.sglang.pool import known_backend, write_target
 
 
@@ -202,16 +200,10 @@ def _by_head(norm: Any, x: Tensor, head_dim: int) -> Tensor:
     return normalized.view(x.shape)
 
 
-def _defer_norm(theirs: Callable[..., Any], q: Any, k: Any, q_norm: Any, k_norm: Any, *args: Any, **kwargs: Any) -> Any:
-    """Our hook on the function to which SGLang's layers hand their norms. A fused layer passes stand-ins."""
-    if isinstance(q_norm, LayerProxy):
-        return normed(q, q_norm.layer), normed(k, k_norm.layer)
-    return theirs(q, k, q_norm, k_norm, *args, **kwargs)
-
-
 _LAYERS = "sglang.srt.layers"
+# Each layer gets its own hook, when its model has loaded.
 HOOKS = HookSet(
-    {f"{_LAYERS}.qk_norm.apply_qk_norm": _defer_norm},
+    {},
     relies_on=[
         f"{_LAYERS}.attention.fused_set_kv_buffer.enable_fused_set_kv_buffer",
         f"{_LAYERS}.qk_norm.apply_qk_norm_rope",
@@ -219,5 +211,4 @@ HOOKS = HookSet(
         "sglang.srt.mem_cache.kv.router.KVLayer.store",
         "sglang.srt.mem_cache.memory_pool.MHATokenToKVPool.set_kv_buffer",
     ],
-    all_or_none=True,
 )

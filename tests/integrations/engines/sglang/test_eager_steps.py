@@ -8,14 +8,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from rope_kernels import integrations
 from rope_kernels.integrations.engines import proxy
 from rope_kernels.integrations.sglang import report
 from tests.integrations.engines.models import HIDDEN
-from tests.integrations.engines.sglang.layers import construct, load
+from tests.integrations.engines.sglang.layers import construct, load, run
 from tests.integrations.engines.sglang.test_fp8 import MLP
 from tests.support.memory import assert_same_bits
 
 # isort: split
+from sglang.srt.layers import qk_norm
 from sglang.srt.layers.layernorm import RMSNorm
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.model_executor.runner_utils.capture_mode import model_capture_mode
@@ -72,29 +74,40 @@ def test_a_short_step_has_our_layers_again(model, ours):
 
 
 class Stack(torch.nn.Module):
-    """Its attention, if it has any, is never called."""
+    """It notes every call within its layers."""
 
-    def __init__(self, *attention):
+    def __init__(self, attention):
         super().__init__()
-        self.layers = torch.nn.ModuleList([RMSNorm(HIDDEN), construct(LlamaMLP, **MLP), *attention])
+        self.layers = torch.nn.ModuleList([RMSNorm(HIDDEN), construct(LlamaMLP, **MLP), attention])
         self.profile = cProfile.Profile()
 
     def forward(self, x, positions):
+        norm, mlp, attention = self.layers
         with self.profile:
-            return self.layers[1](self.layers[0](x, x.clone())[0])
+            mlp(norm(x, x.clone())[0])
+            if attention:
+                run(attention)
 
     def has_run_our_code(self):
-        return any("rope_kernels/" in getattr(entry.code, "co_filename", "") for entry in self.profile.getstats())
+        package = integrations.__path__[0]  # the stand-ins for kernels use the rest
+        return any(getattr(entry.code, "co_filename", "").startswith(package) for entry in self.profile.getstats())
 
 
 @pytest.mark.parametrize(("has_attention", "tokens"), [(True, 17), (False, 1), (False, 17)])
-def test_no_call_of_ours_is_left_in_a_norm_or_an_mlp(has_attention, tokens, monkeypatch, ours):
+def test_no_call_of_ours_is_left_in_a_layer(has_attention, tokens, monkeypatch, ours):
     monkeypatch.setattr(proxy, "is_launched_by_the_host", lambda _: True)
-    stack = load(Stack(construct()) if has_attention else Stack())
+    stack = load(Stack(construct() if has_attention else None))
     stack(torch.randn(tokens, HIDDEN), torch.arange(tokens))
     assert not stack.has_run_our_code()
     with model_capture_mode():
         stack(torch.randn(4, HIDDEN), torch.arange(4))
     assert stack.has_run_our_code()
-    assert ours == {"norm": 1, "projection": 2}
+    assert (ours["norm"], ours["fused"]) == (1, has_attention)
     assert report().fused["layer.layers.1"].endswith("in CUDA graphs only") != has_attention
+
+
+def test_a_fused_layer_that_raises_puts_sglangs_qk_norm_back():
+    layer, before = load(construct()), qk_norm.apply_qk_norm
+    with pytest.raises(AttributeError, match="NoneType"):
+        layer(torch.arange(4), torch.randn(4, HIDDEN), None)
+    assert qk_norm.apply_qk_norm is before
