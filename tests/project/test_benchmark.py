@@ -112,7 +112,7 @@ def test_the_docs_are_written_from_the_results(tmp_path):
         ("| Qwen3-8B |…and {} in SGLang", ["sglang-h100"], "Qwen3-8B", "graph"),
         ("| Qwen3-0.6B |…| {},", H100, "Qwen3-0.6B", "graph"),
         ("| Llama-3.1-8B |…| {} in vLLM", ["vllm-h100-others"], "Llama-3.1-8B", "graph"),
-        ("| Llama-3.1-8B |…and {} in SGLang", ["sglang-h100"], "Llama-3.1-8B", "graph"),
+        ("| Llama-3.1-8B |…and {} in SGLang", ["sglang-h100-llama"], "Llama-3.1-8B", "graph"),
         ("| Qwen2.5-7B,…| {},", H100, "(Qwen2.5-7B|Llama-3.2-3B),.*", "graph"),
         ("| Qwen3-30B-A3B |…| {},", H100, "Qwen3-30B-A3B,.*", "graph"),
         ("| Phi-4 |…| {},", H100, "Phi-4,.*", "graph"),
